@@ -105,7 +105,7 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
     }
 
     /// Allows all that a select list allows: aggregates, `OVER` and `UNNEST`.
-    pub fn as_select_list(self) -> Self {
+    pub fn for_select_list(self) -> Self {
         ClauseBinder { takes_aggregates: true, takes_over: true, takes_unnest: true, ..self }
     }
 

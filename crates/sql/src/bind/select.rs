@@ -179,7 +179,7 @@ impl Binder<'_> {
         let is_update = state.items.last().is_some_and(|item| item.entry.name.starts_with(ASSIGNED_VALUE));
         let mut clause = match is_update {
             true => ClauseBinder { takes_over: true, ..self.clause(&scope, "in UPDATE").within(&mut state) },
-            false => self.clause(&scope, "among the results").within(&mut state).as_select_list(),
+            false => self.clause(&scope, "among the results").within(&mut state).for_select_list(),
         };
         let values = sources.into_iter().map(|source| clause.source(source)).collect::<Result<Vec<_>>>()?;
         state.is_binding_keys = false;
@@ -257,8 +257,11 @@ impl Binder<'_> {
         order: &[ast::OrderByExpr],
     ) -> Result<PostGrouping> {
         let mut condition = |condition: &Option<ast::Expr>, description, takes_over| {
-            let mut clause =
-                self.clause(scope, description).within(state).as_select_list().with_aliases(Aliases::Fallback, &values);
+            let mut clause = self
+                .clause(scope, description)
+                .within(state)
+                .for_select_list()
+                .with_aliases(Aliases::Fallback, &values);
             (clause.takes_over, clause.takes_unnest) = (takes_over, false);
             condition.as_ref().map(|condition| clause.condition(condition)).transpose()
         };
@@ -283,7 +286,7 @@ impl Binder<'_> {
             self.scope(scope.entries.iter().cloned().chain(aliases).collect(), scope.outer)
         });
         let mut clause =
-            self.clause(scope, "in ORDER BY").within(state).as_select_list().with_aliases(aliases, &values);
+            self.clause(scope, "in ORDER BY").within(state).for_select_list().with_aliases(aliases, &values);
         clause.subquery_scope = with_aliases.as_ref().unwrap_or(scope);
         let mut value = |term: &ast::Expr| {
             if let Some(index) = output_index(clause.binder.revision.unbracketed(term), &results, "ORDER BY")? {

@@ -231,7 +231,7 @@ pub fn index(name: &str, of: &Entry, key: &[usize], context: &StatementContext) 
 /// Builds an arrangement that no job feeds, and waits until it is live.
 fn start(blueprint: Blueprint, context: &StatementContext) -> Result<Arc<Arrangement>> {
     let views = &context.runtime.views;
-    let began = blueprint.install(&views, &[], &context.budget, context.interrupt())?;
+    let began = blueprint.install(views, &[], &context.budget, context.interrupt())?;
     views.go_live(&blueprint.result, began, context.interrupt())?;
     blueprint.result.check_memory().map(|()| blueprint.result)
 }

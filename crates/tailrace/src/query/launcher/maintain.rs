@@ -84,7 +84,7 @@ impl Launcher<'_> {
             old.lock().refuse_loss(name)?;
         }
         let began = blueprint.install(
-            &views,
+            views,
             &Vec::from_iter(ending.iter().map(|feed| feed.id)),
             &context.budget,
             context.interrupt(),
