@@ -55,7 +55,7 @@ impl Query {
 
     /// For each auction, its `column`, and the price and time of each bid while it was open.
     fn offers(&self, column: fn(&Auction) -> i64) -> Keyed<Pair, Pair> {
-        let auctions = self.auctions.map_index(move |own| (own.0, Tup3(own.5, own.6, column(own))));
+        let auctions = self.auctions.map_index(move |record| (record.0, Tup3(record.5, record.6, column(record))));
         auctions.join_index(&self.bids.map_index(|bid| (bid.0, Tup2(bid.2, bid.5))), |id, auction, bid| {
             (auction.0..=auction.1).contains(&bid.1).then_some((Tup2(*id, auction.2), Tup2(bid.0, -bid.1)))
         })
@@ -63,11 +63,13 @@ impl Query {
 
     /// Bids, bidders and auctions, in all and by rank.
     fn statistics(&self, group: fn(&Bid) -> Group) -> Keyed<Group, Tup3<Counts, Counts, Counts>> {
-        let total = |rows: Keyed<Group, Counts>| rows.aggregate_linear_postprocess(|own| *own, |sum| sum);
+        let total = |rows: Keyed<Group, Counts>| rows.aggregate_linear_postprocess(|record| *record, |sum| sum);
         let different = |id: fn(&Bid) -> i64| {
             let seen = self.bids.map_index(move |bid| (Tup2(group(bid), id(bid)), counts(bid.2)));
-            let seen =
-                seen.aggregate_linear_postprocess(|own| *own, |sum| Tup4(1, sum.1.min(1), sum.2.min(1), sum.3.min(1)));
+            let seen = seen.aggregate_linear_postprocess(
+                |record| *record,
+                |sum| Tup4(1, sum.1.min(1), sum.2.min(1), sum.3.min(1)),
+            );
             total(seen.map_index(|(key, seen): (_, &Counts)| (key.0.clone(), *seen)))
         };
         let bids = total(self.bids.map_index(move |bid| (group(bid), counts(bid.2))));
@@ -84,16 +86,16 @@ impl Query {
             "q1" => self.give(bids.map(|bid| Tup5(bid.0, bid.1, 908 * bid.2, bid.5, bid.6.clone()))),
             "q2" => self.give(bids.flat_map(|bid| (bid.0 % 123 == 0).then_some(Tup2(bid.0, bid.2)))),
             "q3" => {
-                let sellers = people.flat_map_index(|own| {
+                let sellers = people.flat_map_index(|record| {
                     ["or", "id", "ca"]
-                        .contains(&&*own.5)
-                        .then(|| (own.0, Tup3(own.1.clone(), own.4.clone(), own.5.clone())))
+                        .contains(&&*record.5)
+                        .then(|| (record.0, Tup3(record.1.clone(), record.4.clone(), record.5.clone())))
                 });
-                let wanted = auctions.flat_map_index(|own| (own.8 == 10).then_some((own.7, own.0)));
+                let wanted = auctions.flat_map_index(|record| (record.8 == 10).then_some((record.7, record.0)));
                 self.give(wanted.join(&sellers, |_, id, seller| Tup2(seller.clone(), *id)))
             }
             "q4" => {
-                let sales = self.offers(|own| own.8).aggregate(Max).map_index(|(key, best)| (key.1, best.0));
+                let sales = self.offers(|record| record.8).aggregate(Max).map_index(|(key, best)| (key.1, best.0));
                 let means = sales.aggregate_linear_postprocess(|price| Tup2(*price, 1i64), |sum| sum.0 / sum.1);
                 self.give(means.map(|(category, mean)| Tup2(*category, *mean)))
             }
@@ -108,8 +110,10 @@ impl Query {
                 }))
             }
             "q6" => {
-                let sales =
-                    self.offers(|own| own.7).aggregate(Max).map_index(|(key, best)| (key.1, Tup2(-best.1, best.0)));
+                let sales = self
+                    .offers(|record| record.7)
+                    .aggregate(Max)
+                    .map_index(|(key, best)| (key.1, Tup2(-best.1, best.0)));
                 self.give(sorted(&sales).flat_map(|(seller, sales)| {
                     let mean = |last: &[Pair]| last.iter().map(|sale| sale.1).sum::<i64>() / last.len() as i64;
                     Vec::from_iter(
@@ -126,21 +130,22 @@ impl Query {
                 )
             }
             "q8" => {
-                let sellers = count(auctions.map_index(|own| (Tup2(own.7, own.5 / TEN), ())));
-                let new = people.map_index(|own| (Tup2(own.0, own.6 / TEN), own.1.clone()));
+                let sellers = count(auctions.map_index(|record| (Tup2(record.7, record.5 / TEN), ())));
+                let new = people.map_index(|record| (Tup2(record.0, record.6 / TEN), record.1.clone()));
                 self.give(new.join(&sellers, |key, name, _| Tup2(name.clone(), *key)))
             }
             "q9" => {
-                let auctions = auctions.map_index(|own| (own.0, own.clone()));
+                let auctions = auctions.map_index(|record| (record.0, record.clone()));
                 let ranked = bids.map_index(|bid| (bid.0, Tup5(bid.2, -bid.5, bid.0, bid.1, bid.6.clone())));
-                let open = auctions.map_index(|(id, own)| (*id, Tup2(own.5, own.6)));
+                let open = auctions.map_index(|(id, record)| (*id, Tup2(record.5, record.6)));
                 let offers = open.join_index(&ranked, |id, open, bid| {
                     (open.0..=open.1).contains(&-bid.1).then(|| (*id, bid.clone()))
                 });
                 self.give(offers.aggregate(Max).join(&auctions, |_, bid, auction| Tup2(auction.clone(), bid.clone())))
             }
             "q11" => self.give(sorted(&bids.map_index(|bid| (bid.1, bid.5))).flat_map(|(bidder, times)| {
-                let session = |own: &[i64]| Tup4(*bidder, own.len() as i64, own[0], own[own.len() - 1] + TEN);
+                let session =
+                    |record: &[i64]| Tup4(*bidder, record.len() as i64, record[0], record[record.len() - 1] + TEN);
                 Vec::from_iter(times.chunk_by(|a, b| b - a <= TEN).map(session))
             })),
             "q12" => {
@@ -189,14 +194,14 @@ impl Query {
             }
             "q18" => {
                 let timed = bids.map_index(|bid| (Tup2(bid.1, bid.0), Tup2(Tup2(bid.5, 0i64), bid.clone())));
-                self.give(timed.topk_desc(1).map(|(_, own)| own.1.clone()))
+                self.give(timed.topk_desc(1).map(|(_, record)| record.1.clone()))
             }
             "q19" => {
                 let priced = bids.map_index(|bid| (Tup2(bid.0, 0i64), Tup2(Tup2(bid.2, -bid.5), bid.clone())));
-                self.give(priced.topk_desc(10).map(|(_, own)| own.1.clone()))
+                self.give(priced.topk_desc(10).map(|(_, record)| record.1.clone()))
             }
             "q20" => {
-                let wanted = auctions.flat_map_index(|own| (own.8 == 10).then(|| (own.0, own.clone())));
+                let wanted = auctions.flat_map_index(|record| (record.8 == 10).then(|| (record.0, record.clone())));
                 self.give(by_auction().join(&wanted, |_, bid, auction| Tup2(bid.clone(), auction.clone())))
             }
             "q21" => {
@@ -204,8 +209,10 @@ impl Query {
                 self.give(bids.flat_map(move |bid| {
                     let known = ["apple", "google", "facebook", "baidu"]
                         .iter()
-                        .position(|own| own.eq_ignore_ascii_case(&bid.3));
-                    let given = || pattern.captures(&bid.4).map(|own| own[2].to_owned()).filter(|own| !own.is_empty());
+                        .position(|record| record.eq_ignore_ascii_case(&bid.3));
+                    let given = || {
+                        pattern.captures(&bid.4).map(|record| record[2].to_owned()).filter(|record| !record.is_empty())
+                    };
                     known.map(|id| id.to_string()).or_else(given).map(|id| Tup5(bid.0, bid.1, bid.2, bid.3.clone(), id))
                 }))
             }

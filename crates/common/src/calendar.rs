@@ -32,7 +32,8 @@ pub enum Field {
     IsoYear,
     IsoWeek,
     IsoDayOfYear,
-    /// The year, the week and the week of the month in the United States: weeks begin on Sunday, and the first holds day 1.
+    /// The year, the week and the week of the month in the United States: weeks begin on Sunday, and the first holds
+    /// day 1.
     UsYear,
     UsWeek,
     UsWeekOfMonth,

@@ -40,7 +40,8 @@ impl Options {
         named(self.get("connector"))
     }
 
-    /// Refuses each option that the table's connector would not honour. Returns a warning for each that only tunes Flink.
+    /// Refuses each option that the table's connector would not honour. Returns a warning for each that only tunes
+    /// Flink.
     pub fn check(&self) -> Result<Vec<String>> {
         self.check_for(self.connector()?)
     }
@@ -56,8 +57,8 @@ impl Options {
         self.connector().ok()?.target(self)
     }
 
-    /// Returns the hosts that the table connects to, each perhaps with a port. Fails on options that a client of the server
-    /// may not give.
+    /// Returns the hosts that the table connects to, each perhaps with a port. Fails on options that a client of the
+    /// server may not give.
     pub fn hosts_of_client(&self) -> Result<Vec<String>> {
         self.connector()?.hosts(self)
     }

@@ -1,7 +1,7 @@
 //! Writes an expression into an error message.
 //!
-//! [`Expr::show`] writes what the engine computes, and stored outlines fix its wording. A message has only what the user
-//! could have written.
+//! [`Expr::show`] writes what the engine computes, and stored outlines fix its wording. A message has only what the
+//! user could have written.
 
 use crate::{Expr, GUARD, Kind, Op, aggregate, functions};
 

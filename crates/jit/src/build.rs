@@ -147,8 +147,8 @@ fn sparse_index<R: Iterator<Item = usize>>(
     (KeyIndex::Sparse(axis, words), offsets, count as usize)
 }
 
-/// Returns the range of a single integer key and each row's offset in it, if a bitmap of the range is no larger than a hash
-/// table would be, or small enough to stay in the cache.
+/// Returns the range of a single integer key and each row's offset in it, if a bitmap of the range is no larger than a
+/// hash table would be, or small enough to stay in the cache.
 fn integer_axis(keys: &[ArrayRef], rows: usize) -> Result<Option<(Axis, Vec<u32>)>> {
     const CACHED_BITS: u64 = 1 << 23;
     let [key] = keys else { return Ok(None) };
@@ -178,7 +178,8 @@ fn compact(values: &ArrayRef) -> Result<ArrayRef> {
     Ok(smaller.iter().find_map(|ty| types::recast(values, ty).ok()).unwrap_or_else(|| values.clone()))
 }
 
-/// Returns true if a long column has hardly any value twice, to judge by a sample, so that finding repeats would be wasted.
+/// Returns true if a long column has hardly any value twice, to judge by a sample, so that finding repeats would be
+/// wasted.
 fn seldom_repeats(texts: &StringArray) -> bool {
     const SAMPLED: usize = 2048;
     let sample = || (0..SAMPLED).map(|index| texts.value(index * (texts.len() / SAMPLED)));

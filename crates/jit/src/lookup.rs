@@ -32,8 +32,8 @@ pub struct LookupTable {
 pub(crate) enum KeyIndex {
     /// The key's number is its distance from the start of the axis.
     Dense(Axis),
-    /// The key's number is the count of smaller keys. Each word stands for 32 values of the axis: its lower half has a bit
-    /// for each one that is a key, and its upper half counts the keys before it.
+    /// The key's number is the count of smaller keys. Each word stands for 32 values of the axis: its lower half has a
+    /// bit for each one that is a key, and its upper half counts the keys before it.
     Sparse(Axis, Vec<u64>),
     /// The key's number is that of its entry in a hash table, whose entries have this layout.
     Hashed(EntryStore, RowLayout),
@@ -53,8 +53,8 @@ impl LookupTable {
             + columns.sum::<usize>()
     }
 
-    /// Returns the most rows that one probe matches. For a search between two bounds this is a guess, but it is more than
-    /// one whenever a probe can match several.
+    /// Returns the most rows that one probe matches. For a search between two bounds this is a guess, but it is more
+    /// than one whenever a probe can match several.
     pub fn most_matches(&self) -> usize {
         self.most_matches
     }

@@ -2,8 +2,8 @@
 //!
 //! Each value is turned into an integer, its *code*, such that a row passes a bound if its code is at most the probe's
 //! *limit*. A key's rows are sorted by their first code, so those that pass the first bound are a prefix. A tree of the
-//! minima of their second codes then leads past the rows that fail the second bound. A search thus costs a logarithm for
-//! each row that it finds, however the intervals overlap or differ in width.
+//! minima of their second codes then leads past the rows that fail the second bound. A search thus costs a logarithm
+//! for each row that it finds, however the intervals overlap or differ in width.
 //!
 //! A search may also find rows that do not pass, such as those whose value could not be computed.
 
@@ -103,8 +103,8 @@ impl BoundEncoder {
     }
 }
 
-/// Returns the distinct values in order, and an ordinal for each row. Those are odd, which leaves the even numbers for the
-/// values in between.
+/// Returns the distinct values in order, and an ordinal for each row. Those are odd, which leaves the even numbers for
+/// the values in between.
 fn sorted_dictionary(values: &BinaryArray) -> (BinaryArray, Vec<i64>) {
     let mut sorted = Vec::from_iter((0..values.len()).map(|row| (values.value(row), row)));
     sorted.sort_unstable_by_key(|(value, _)| *value);
@@ -192,8 +192,8 @@ pub struct RangeCursor {
 }
 
 impl RangeCursor {
-    /// Starts to search `rows`, which are those of one key, with a limit for each bound. If `in_row_order`, rows are found
-    /// in the order of their numbers. If not, each is found only when it is asked for.
+    /// Starts to search `rows`, which are those of one key, with a limit for each bound. If `in_row_order`, rows are
+    /// found in the order of their numbers. If not, each is found only when it is asked for.
     pub fn start(&mut self, index: &RangeIndex, rows: Range<usize>, limits: [i64; 2], in_row_order: bool) {
         let passing = index.first_codes[rows.clone()].partition_point(|code| *code <= limits[0]);
         self.run = 0..0;

@@ -192,7 +192,8 @@ pub unsafe extern "C" fn extreme(
     length: u64,
     wanted: i64,
 ) -> *mut Vec<u8> {
-    // SAFETY: a loop that groups has a store, the text is a live value, and an accumulator is null or was returned here.
+    // SAFETY: a loop that groups has a store, the text is a live value, and an accumulator is null or was returned
+    // here.
     let (store, value, kept) = unsafe { (&mut *context.store, text(address, length), accumulator.as_mut()) };
     let Some(kept) = kept else { return &mut **store.extremes.push_mut(Box::new(value.to_vec())) };
     if value.cmp(kept) as i64 == wanted {

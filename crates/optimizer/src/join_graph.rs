@@ -1,7 +1,7 @@
 //! Chooses the order of a join of many inputs. Both engines describe their joins as a [`JoinGraph`].
 //!
-//! A job may build a hash table of any partial result, and so asks for the cheapest tree. A view looks each changed row up
-//! in one input after another, and so asks for a path.
+//! A job may build a hash table of any partial result, and so asks for the cheapest tree. A view looks each changed row
+//! up in one input after another, and so asks for a path.
 
 /// The inputs of an inner join, and what is expected of the conditions between them.
 pub struct JoinGraph {
@@ -88,13 +88,15 @@ impl JoinGraph {
         Some(order)
     }
 
-    /// Returns the share of all pairs of rows of two sets of inputs that match, and whether the sets have a key in common.
+    /// Returns the share of all pairs of rows of two sets of inputs that match, and whether the sets have a key in
+    /// common.
     fn selectivity(&self, is_left: impl Fn(usize) -> bool, is_right: impl Fn(usize) -> bool) -> (f64, bool) {
         let spans = |inputs: &[usize]| inputs.iter().any(|i| is_left(*i)) && inputs.iter().any(|i| is_right(*i));
         let keys = || self.classes.iter().filter(|class| spans(&class.inputs));
         let mut combinations: f64 = keys().map(|class| class.domain).product();
         if keys().nth(1).is_some() {
-            // The columns of a composite key depend on each other: two tables share no more values than the smaller has rows.
+            // The columns of a composite key depend on each other: two tables share no more values than the smaller has
+            // rows.
             let holders = keys().take(1).flat_map(|class| &class.inputs);
             let holders = holders.filter(|input| keys().all(|class| class.inputs.contains(input)));
             let least_rows = |is_side: &dyn Fn(usize) -> bool| {
@@ -112,8 +114,8 @@ impl JoinGraph {
         (others / combinations, keys().next().is_some())
     }
 
-    /// Returns the cheapest tree in which every join has a key, or has one of `single_rows` as its build side. If `probe`
-    /// is given, that input is in no build side. There is no tree if the keys do not connect the inputs.
+    /// Returns the cheapest tree in which every join has a key, or has one of `single_rows` as its build side. If
+    /// `probe` is given, that input is in no build side. There is no tree if the keys do not connect the inputs.
     pub(crate) fn best_tree(&self, probe: Option<usize>, single_rows: &[usize]) -> Option<JoinTree> {
         /// Every tree over this many parts is tried, which takes about a millisecond.
         const MOST_PARTS: usize = 9;

@@ -1,7 +1,7 @@
 //! Turns the logical plan of a query into the operators that run it.
 //!
-//! [`Lowering`] makes a plan that follows the query's text, with its subqueries as joins. [`plan_job`] then rewrites it by
-//! estimates for the stream engine. The view engine orders its joins with the same [`JoinGraph`].
+//! [`Lowering`] makes a plan that follows the query's text, with its subqueries as joins. [`plan_job`] then rewrites it
+//! by estimates for the stream engine. The view engine orders its joins with the same [`JoinGraph`].
 
 mod estimate;
 mod join_graph;

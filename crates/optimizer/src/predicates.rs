@@ -26,8 +26,8 @@ fn is_always_true(term: &Expr) -> bool {
     }
 }
 
-/// Where a condition converts a value in order to compare it with a constant, converts the constant instead. A plain column
-/// can be tested by SIMD, and against a file's statistics.
+/// Where a condition converts a value in order to compare it with a constant, converts the constant instead. A plain
+/// column can be tested by SIMD, and against a file's statistics.
 fn unwrap_casts(mut condition: Expr) -> Expr {
     let Kind::Op(op) = condition.kind else { return condition };
     if matches!(op, Op::And | Op::Or | Op::Not) {

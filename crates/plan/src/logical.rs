@@ -1,8 +1,9 @@
 //! The logical plan that the binder makes: relational operators over columns that have identities.
 //!
-//! Each column of a statement has a number of its own, its [`ColumnId`], and an expression here names columns by those. So
-//! an expression means the same wherever it stands, and one in a subquery may name the columns of any query around it. The
-//! result of an aggregate, of a call with `OVER` and of a subquery is a column too. Nothing here says how a query will run.
+//! Each column of a statement has a number of its own, its [`ColumnId`], and an expression here names columns by those.
+//! So an expression means the same wherever it stands, and one in a subquery may name the columns of any query around
+//! it. The result of an aggregate, of a call with `OVER` and of a subquery is a column too. Nothing here says how a
+//! query will run.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;

@@ -41,7 +41,8 @@ pub trait SystemCatalog {
     /// Returns the rows of one of its tables.
     fn table(&self, name: &str) -> Result<Plan>;
 
-    /// Returns the type that the columns of this name are printed as, if it is not the type that they are computed with.
+    /// Returns the type that the columns of this name are printed as, if it is not the type that they are computed
+    /// with.
     fn column_type(&self, column: &str) -> Option<&'static str>;
 
     /// Returns true if there is a function of this name. The engine's functions and those of users hide it.

@@ -170,8 +170,8 @@ fn parameter_type(wanted: &DataType) -> Option<DataType> {
     }
 }
 
-/// Returns a constant that stands for any value of a type while a statement is described. It is not NULL for numbers and
-/// intervals, since a window's size and the like cannot be.
+/// Returns a constant that stands for any value of a type while a statement is described. It is not NULL for numbers
+/// and intervals, since a window's size and the like cannot be.
 pub(crate) fn sample(ty: &DataType) -> Expr {
     let text = if *ty == types::INTERVAL { "1 day" } else { "1" };
     let is_sampled = *ty == types::INTERVAL || ty.is_numeric();

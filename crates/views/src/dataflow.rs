@@ -62,7 +62,8 @@ pub enum Step {
         range: Option<RangeFilter>,
         projection: Projection,
     },
-    /// Folds a step's rows, grouped by a number of leading columns. Inside a recursion it makes a [`ArrangementRef::Local`].
+    /// Folds a step's rows, grouped by a number of leading columns. Inside a recursion it makes a
+    /// [`ArrangementRef::Local`].
     Fold(usize, usize, #[serde(with = "wire::shared")] Arc<Folding>),
     /// See [`tailrace_plan::view::Op::Bounded`].
     Bounded {

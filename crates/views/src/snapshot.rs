@@ -231,7 +231,8 @@ pub struct SnapshotSearch<'a> {
 }
 
 impl<'a> SnapshotSearch<'a> {
-    /// Does what [`ArrangementSnapshot::find`] does, but may leave out the rows that fail the range with left row number `left`.
+    /// Does what [`ArrangementSnapshot::find`] does, but may leave out the rows that fail the range with left row
+    /// number `left`.
     pub fn find(&self, key: &[u8], left: usize, found: &mut Vec<(&'a [u8], Diff)>) -> Result<()> {
         const MOST_SCANNED_ROWS: usize = 32;
         found.clear();

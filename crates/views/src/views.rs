@@ -77,8 +77,8 @@ impl Views {
         self.registry.lock().of_relation(relation)
     }
 
-    /// Starts the dataflows of some new arrangements, and returns the epoch at which they begin. `inputs` are all that they
-    /// read, and `loading` are the feeds among those that have initial rows.
+    /// Starts the dataflows of some new arrangements, and returns the epoch at which they begin. `inputs` are all that
+    /// they read, and `loading` are the feeds among those that have initial rows.
     pub(crate) fn install(
         &self,
         new: &[(Arc<Arrangement>, Arc<Dataflow>)],

@@ -98,8 +98,8 @@ impl<'a> Folders<'a> {
         ColumnStatistics { null_count, ..of_folders }
     }
 
-    /// Returns for each file whether its rows may pass a filter over a table's `fields`, as far as the `partition_columns`
-    /// among those can tell.
+    /// Returns for each file whether its rows may pass a filter over a table's `fields`, as far as the
+    /// `partition_columns` among those can tell.
     pub fn passing(&self, filter: &ScanFilter, fields: &Fields, partition_columns: &Fields) -> Result<Vec<bool>> {
         let filter =
             filter.project(|column| partition_columns.find(fields[column].name()).map(|(position, _)| position));
@@ -110,7 +110,8 @@ impl<'a> Folders<'a> {
         let plan = Plan::scan(table).project(vec![("passes".into(), condition.clone().is_true())]);
         let evaluator = Evaluator::new(&plan, &Settings::default())?;
         let columns = evaluator.needs().map(|column| self.column(&partition_columns[column])).collect::<Result<_>>()?;
-        // A folder on which the condition fails has no result. It is read, and the query decides whether that is an error.
+        // A folder on which the condition fails has no result. It is read, and the query decides whether that is an
+        // error.
         let evaluated = evaluator.run(columns, self.folders.len())?;
         let mut passes = vec![true; self.folders.len()];
         for (folder, result) in evaluated.origins.values().iter().zip(evaluated.columns[0].as_boolean().values()) {
@@ -188,8 +189,9 @@ impl Partition for WithFolderColumns {
     }
 }
 
-/// The partition of a file in a folder that the filter leaves out. It ends at once, and never opens the file. It still is a
-/// partition, so that the others have the same numbers under any filter, and a checkpoint finds all that it has listed.
+/// The partition of a file in a folder that the filter leaves out. It ends at once, and never opens the file. It still
+/// is a partition, so that the others have the same numbers under any filter, and a checkpoint finds all that it has
+/// listed.
 pub struct PrunedFile {
     pub name: String,
 }

@@ -210,8 +210,8 @@ impl FileSource {
         })
     }
 
-    /// Opens a table that ends. Files in the folders that the filter leaves out are sampled only if the others leave it open
-    /// how some value is spelt.
+    /// Opens a table that ends. Files in the folders that the filter leaves out are sampled only if the others leave it
+    /// open how some value is spelt.
     fn open_bounded(&self, request: &ScanRequest) -> Result<Partitions> {
         let files = self.list()?.files;
         let folders = Folders::of(&files);
@@ -351,7 +351,8 @@ impl FileSource {
         self.add_partition_columns(opened, surveyed, request, &Vec::from_iter(logs.iter().map(|log| log.file.clone())))
     }
 
-    /// Returns the rotated files that a checkpoint has as partitions of their own, with no inode. They are read to their ends.
+    /// Returns the rotated files that a checkpoint has as partitions of their own, with no inode. They are read to
+    /// their ends.
     fn rotated_partitions(&self, surveyed: &Surveyed, request: &ScanRequest) -> Result<Partitions> {
         let is_partition = |file: &&File| {
             let bookmark = request.known.as_ref().and_then(|known| known.bookmarks.get(&file.name()));

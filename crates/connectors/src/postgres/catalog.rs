@@ -194,7 +194,8 @@ impl RemoteColumn {
         self.dimensions > 0
     }
 
-    /// Returns the precision and the scale of a `numeric` that declares them. A negative scale reads as one above 1,000.
+    /// Returns the precision and the scale of a `numeric` that declares them. A negative scale reads as one above
+    /// 1,000.
     pub fn digits(&self) -> Option<(i32, i32)> {
         (self.modifier >= 4).then(|| ((self.modifier - 4) >> 16, (self.modifier - 4) & 0xffff))
     }

@@ -154,8 +154,8 @@ fn rounding_bounds(column: &SelectedColumn, value: &ScalarValue) -> Option<(Stri
         .then(|| (column.remote.quoted(), format!("'{below:e}'::numeric"), format!("'{above:e}'::numeric")))
 }
 
-/// Returns a date or a timestamp as text in UTC. It must have whole microseconds, and lie well inside the column's range,
-/// whose ends also stand for `infinity` and `-infinity`.
+/// Returns a date or a timestamp as text in UTC. It must have whole microseconds, and lie well inside the column's
+/// range, whose ends also stand for `infinity` and `-infinity`.
 fn utc_time(column: &SelectedColumn, value: &ScalarValue) -> Option<String> {
     let micros = match value {
         ScalarValue::Date32(Some(days)) => i64::from(*days).checked_mul(DAY_MICROS)?,

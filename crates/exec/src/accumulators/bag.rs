@@ -1,4 +1,5 @@
-//! The accumulators that keep their values. Values are only appended as they come, and sorted when they are asked about.
+//! The accumulators that keep their values. Values are only appended as they come, and sorted when they are asked
+//! about.
 
 use std::marker::PhantomData;
 use std::ops::Range;

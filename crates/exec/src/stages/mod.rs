@@ -96,7 +96,8 @@ impl Stages {
                 (StageKind::Expand(assigner, bounds), _) => expand(*assigner, *bounds, batch, live, context)?,
             };
             match kind {
-                // The stage before has dropped all other dead slots, and a wide batch may pass through a call for each column.
+                // The stage before has dropped all other dead slots, and a wide batch may pass through a call for each
+                // column.
                 StageKind::Call(slot, call) if index > 0 => {
                     let used = call.args.iter().filter_map(Expr::as_column).chain(call.guard).chain([*slot]);
                     for dead in used.filter(|slot| live.binary_search(slot).is_err()) {

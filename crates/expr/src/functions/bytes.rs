@@ -1,7 +1,7 @@
 //! Functions that convert between BYTES and TEXT.
 //!
-//! A cast spells bytes as PostgreSQL does, `\x61`. To take them as UTF-8, there are `convert_from` and `convert_to`, and
-//! casts to Flink's `STRING` and `BYTES`.
+//! A cast spells bytes as PostgreSQL does, `\x61`. To take them as UTF-8, there are `convert_from` and `convert_to`,
+//! and casts to Flink's `STRING` and `BYTES`.
 
 use std::fmt::Write;
 

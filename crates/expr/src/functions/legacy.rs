@@ -1,7 +1,7 @@
 //! How functions bind in a statement that a state folder has kept from revision 0 of SQL's rules.
 //!
-//! Such a statement's stored rows have the types that its calls had then, and its operators' state is known by the wording
-//! of those calls. So it must bind as it did, which is mostly to DataFusion's function of the same name.
+//! Such a statement's stored rows have the types that its calls had then, and its operators' state is known by the
+//! wording of those calls. So it must bind as it did, which is mostly to DataFusion's function of the same name.
 
 use arrow::datatypes::DataType::{Binary, Boolean, Decimal128, Float64, Int64, Interval, List, Null, Timestamp, Utf8};
 use tailrace_common::Result;

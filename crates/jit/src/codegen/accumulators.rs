@@ -173,7 +173,8 @@ impl Generator<'_> {
         Some(vec![Val::new(self.b.ins().uextend(I64, counts), None)])
     }
 
-    /// Adds a row to an accumulator that other workers add to as well. [`Finder::suits`] says which accumulators can be.
+    /// Adds a row to an accumulator that other workers add to as well. [`Finder::suits`] says which accumulators can
+    /// be.
     fn fold_shared(&mut self, accumulator: &Accumulator, address: Value, args: &[Val]) {
         let value = args[0].scalar();
         match accumulator.fold {

@@ -162,8 +162,8 @@ impl Generator<'_> {
         }
     }
 
-    /// Multiplies decimals whose types allow a product of more than 128 bits. That takes a call only if one of the values
-    /// needs more than 64.
+    /// Multiplies decimals whose types allow a product of more than 128 bits. That takes a call only if one of the
+    /// values needs more than 64.
     fn multiply_decimals(&mut self, a: Value, b: Value) -> Checked {
         let [a_is_wide, b_is_wide] = [a, b].map(|operand| {
             let (lower, upper) = self.b.ins().isplit(operand);

@@ -149,7 +149,8 @@ impl Generator<'_> {
         self.b.ins().return_(&[]);
     }
 
-    /// Loads the addresses of the chunk's columns, unless the loop is wide. Returns the number of the chunk's first row.
+    /// Loads the addresses of the chunk's columns, unless the loop is wide. Returns the number of the chunk's first
+    /// row.
     fn find_inputs(&mut self) -> Value {
         let (columns, base) = (self.field(offset_of!(LoopContext, columns)), self.field(offset_of!(LoopContext, base)));
         if self.program.is_wide {
@@ -263,8 +264,8 @@ impl Generator<'_> {
         self.b.def_var(out, after);
     }
 
-    /// Returns the address of the next output row, with room for `words` words. The caller has reserved one row for each
-    /// selected row, so only a loop that probes has to grow the buffer.
+    /// Returns the address of the next output row, with room for `words` words. The caller has reserved one row for
+    /// each selected row, so only a loop that probes has to grow the buffer.
     fn reserve(&mut self, out: Variable, words: usize) -> Value {
         let bytes = 8 * words as i64;
         if self.program.steps.iter().any(|step| matches!(step, Step::Probe { .. })) {

@@ -48,8 +48,9 @@ impl Generator<'_> {
         };
         let mut end_of_run = exhausted;
         let range = search.map_or(range, |search| {
-            // The search gives the matches in runs, and is asked for another whenever one is used up. It is asked once more after
-            // a padded row, which finds nothing: a probe that does not stop at its first match leaves the cursor exhausted.
+            // The search gives the matches in runs, and is asked for another whenever one is used up. It is asked once
+            // more after a padded row, which finds nothing: a probe that does not stop at its first match leaves the
+            // cursor exhausted.
             self.start_range_search(search, range, bounds, !table.stops_at_first_match);
             end_of_run = self.b.create_block();
             self.continue_at(end_of_run);

@@ -81,8 +81,8 @@ impl Generator<'_> {
         self.b.ins().load(ty, MEMORY, address, offset)
     }
 
-    /// Generates a loop that writes the same rows as [`Generator::emit_rows`], but 64 values at a time. The output pointer
-    /// moves only once a row is whole, so a row that fails halfway leaves nothing behind.
+    /// Generates a loop that writes the same rows as [`Generator::emit_rows`], but 64 values at a time. The output
+    /// pointer moves only once a row is whole, so a row that fails halfway leaves nothing behind.
     pub(super) fn emit_wide_rows(&mut self, rows: RowPositions, base: Value, lookups: &[usize], out: Variable) {
         let program = self.program;
         let width = program.shape.width() + 1 + lookups.len();

@@ -103,8 +103,9 @@ impl Groups {
         size_of::<Groups>() + self.store.size_bytes() + 8 * (dense + shared)
     }
 
-    /// Returns true if the latest dense array is large and nearly empty. That happens when keys only rise, as in a table
-    /// that is sorted by them: each array then covers the keys that have gone by, and a wider one would be wasted too.
+    /// Returns true if the latest dense array is large and nearly empty. That happens when keys only rise, as in a
+    /// table that is sorted by them: each array then covers the keys that have gone by, and a wider one would be wasted
+    /// too.
     fn has_idle_array(&self, slot_words: usize) -> bool {
         const LEAST_SLOTS: usize = 1 << 16;
         const SAMPLED_SLOTS: usize = 1 << 10;

@@ -1,6 +1,7 @@
 //! Guesses how many rows a plan gives, from what its sources know of themselves.
 //!
-//! Conditions are taken to be independent, and values to be spread evenly. Only speed depends on a guess, never a result.
+//! Conditions are taken to be independent, and values to be spread evenly. Only speed depends on a guess, never a
+//! result.
 
 mod selectivity;
 
@@ -67,7 +68,8 @@ impl ColumnEstimate {
 
 /// Returns how many distinct values there are among some columns that a join equates.
 pub fn shared_domain(members: &[ColumnEstimate]) -> f64 {
-    /// Where nothing is measured, the smaller side's values are taken to repeat this often, so that known keys come first.
+    /// Where nothing is measured, the smaller side's values are taken to repeat this often, so that known keys come
+    /// first.
     const UNKNOWN_REPEATS: f64 = 1.5;
     let least = members.iter().map(|member| member.domain).fold(f64::INFINITY, f64::min);
     let measured = members.iter().filter(|member| member.is_measured).map(|member| member.domain).reduce(f64::max);

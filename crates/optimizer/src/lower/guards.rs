@@ -1,7 +1,7 @@
 //! Finds the conditions under which an expression needs the value of a subquery.
 //!
-//! A subquery is computed ahead of the expression that it stands in. If it can fail, it must be computed only for the rows
-//! that reach it, as in `CASE WHEN n <> 0 THEN (SELECT max(x / n) FROM t) END`.
+//! A subquery is computed ahead of the expression that it stands in. If it can fail, it must be computed only for the
+//! rows that reach it, as in `CASE WHEN n <> 0 THEN (SELECT max(x / n) FROM t) END`.
 
 use tailrace_expr::{Expr, Kind, Op};
 use tailrace_plan::logical::{ColumnId, Definitions, Operator, Relation, Test};

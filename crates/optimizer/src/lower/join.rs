@@ -61,9 +61,9 @@ impl<'a> Lowering<'a> {
         } else {
             self.lower(input)?
         };
-        // A subquery's domain is a copy of the rows that have met the terms before it, which may be its guards. That doubles
-        // the plan, so past a size the later subqueries all take their domains from the same rows. The more of them there
-        // are, the smaller that size, since each still has a copy.
+        // A subquery's domain is a copy of the rows that have met the terms before it, which may be its guards. That
+        // doubles the plan, so past a size the later subqueries all take their domains from the same rows. The more of
+        // them there are, the smaller that size, since each still has a copy.
         const MOST_COPIED_OPERATORS: usize = 256;
         let subqueries = terms.iter().filter(|term| definitions.has_subquery(term)).count();
         let most_copied = MOST_COPIED_OPERATORS.min(MAX_NODES / 4 / subqueries.max(1));
@@ -150,7 +150,8 @@ impl<'a> Lowering<'a> {
             );
             return self.keep(joined.project(outputs), self.layout(&columns), &terms);
         }
-        // An inner join's subqueries filter its result. Any other join needs them first, beside the side that they name.
+        // An inner join's subqueries filter its result. Any other join needs them first, beside the side that they
+        // name.
         let nested =
             Vec::from_iter(terms.extract_if(.., |term| kind == JoinKind::Inner && definitions.has_subquery(term)));
         let subqueries =
@@ -181,7 +182,8 @@ impl<'a> Lowering<'a> {
             let conditions = (0..outer).map(correlation).collect::<Result<_>>()?;
             (right, conditions)
         } else {
-            // Terms with subqueries of the right side filter that side, which may then name the left as if it were LATERAL.
+            // Terms with subqueries of the right side filter that side, which may then name the left as if it were
+            // LATERAL.
             let inner = Vec::from_iter(
                 terms.extract_if(.., |term| on_right.iter().any(|subquery| term.any(&mut |part| part == subquery))),
             );
@@ -253,7 +255,8 @@ impl<'a> Lowering<'a> {
     }
 
     /// Lowers `[NOT] EXISTS (subquery)` or `values [NOT] IN (subquery)` to semi or anti joins. Returns `None` if the
-    /// subquery is better computed as a value, since it names outer columns elsewhere than in its `WHERE` and its results.
+    /// subquery is better computed as a value, since it names outer columns elsewhere than in its `WHERE` and its
+    /// results.
     fn semi_join(
         &mut self,
         left: &Plan,

@@ -22,8 +22,8 @@ use super::{Layout, Lowering, conform, guards};
 pub struct Outer {
     /// The outer columns that the subquery names.
     pub columns: Vec<ColumnId>,
-    /// The distinct values of those columns. A guarded subquery that names none has a constant here instead, so that the
-    /// domain says whether any row reaches it.
+    /// The distinct values of those columns. A guarded subquery that names none has a constant here instead, so that
+    /// the domain says whether any row reaches it.
     pub domain: Plan,
     /// What unpacks each of those columns that is a ROW or an ARRAY.
     pub packings: Vec<(ColumnId, Packing)>,
@@ -100,7 +100,8 @@ impl<'a> Lowering<'a> {
         lowered
     }
 
-    /// Lowers a subquery of `rows` that names the columns `free`. If it has a `guard`, only the rows that meet that need it.
+    /// Lowers a subquery of `rows` that names the columns `free`. If it has a `guard`, only the rows that meet that
+    /// need it.
     pub(super) fn inside(
         &mut self,
         rows: &Plan,
@@ -155,8 +156,8 @@ impl<'a> Lowering<'a> {
         self.join_subqueries(rows, None, layout, &Vec::from_iter(exprs))
     }
 
-    /// Does the same, and takes the subqueries' domains from `origin` if that is given. It must have the columns of `rows`,
-    /// and all their rows.
+    /// Does the same, and takes the subqueries' domains from `origin` if that is given. It must have the columns of
+    /// `rows`, and all their rows.
     pub(super) fn join_subqueries(
         &mut self,
         mut rows: Plan,
@@ -169,7 +170,8 @@ impl<'a> Lowering<'a> {
         for expr in exprs {
             definitions.list_subqueries(expr, &mut found);
         }
-        // Each domain is taken from the rows as they came. From the rows so far, the plan would double with each subquery.
+        // Each domain is taken from the rows as they came. From the rows so far, the plan would double with each
+        // subquery.
         let copy = (origin.is_none() && found.len() > 1 && !self.settings.is_legacy()).then(|| rows.clone());
         let first = origin.or(copy.as_ref());
         for id in found {
@@ -209,8 +211,8 @@ impl<'a> Lowering<'a> {
         Ok((rows, layout))
     }
 
-    /// Returns the condition under which `exprs` need a subquery for one of `rows`, if `computed`, the part of it that is
-    /// computed ahead of them, could fail for the other rows.
+    /// Returns the condition under which `exprs` need a subquery for one of `rows`, if `computed`, the part of it that
+    /// is computed ahead of them, could fail for the other rows.
     fn guard(&self, id: ColumnId, computed: &Relation, exprs: &[&Expr], rows: &Plan, layout: &Layout) -> Option<Expr> {
         // The domain of a stream updates, which would take the stream's watermark away.
         let has_domain = || !self.settings.is_legacy() && !rows.is_unbounded() && !guards::has_event_time(computed);

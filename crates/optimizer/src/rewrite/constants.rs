@@ -1,5 +1,5 @@
-//! Computes the constant parts of conditions ahead of the job, as in `ts > now() - INTERVAL '1' DAY`. Only a comparison with
-//! a literal can be tested against a file's statistics, or sent to a database.
+//! Computes the constant parts of conditions ahead of the job, as in `ts > now() - INTERVAL '1' DAY`. Only a comparison
+//! with a literal can be tested against a file's statistics, or sent to a database.
 
 use tailrace_expr::{Expr, Kind, ScalarValue};
 use tailrace_plan::node::{Node, Plan};
@@ -7,7 +7,8 @@ use tailrace_plan::node::{Node, Plan};
 /// Returns the value of each of some expressions that read no column, unless one of them fails.
 pub type Evaluate<'a> = &'a dyn Fn(&[Expr]) -> Option<Vec<ScalarValue>>;
 
-/// Folds the constants in a plan's filters. One that fails is left to fail on the first row that reaches it, if any does.
+/// Folds the constants in a plan's filters. One that fails is left to fail on the first row that reaches it, if any
+/// does.
 pub fn fold(plan: &mut Plan, evaluate: Evaluate) {
     let mut constants = vec![];
     of_plan(plan, &mut constants);

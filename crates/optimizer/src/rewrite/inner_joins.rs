@@ -52,7 +52,8 @@ struct MultiJoin {
 }
 
 impl MultiJoin {
-    /// Adds the inputs and conditions of a plan. Returns the order in which it joins them, and where its columns now are.
+    /// Adds the inputs and conditions of a plan. Returns the order in which it joins them, and where its columns now
+    /// are.
     fn add(&mut self, mut plan: Plan) -> (JoinTree, Vec<usize>) {
         if !is_inner_join(&plan) {
             let start = self.columns.len();
@@ -143,7 +144,8 @@ impl MultiJoin {
         }
     }
 
-    /// If a term compares a key with constants, returns it for each other member of the key's class, with that one's input.
+    /// If a term compares a key with constants, returns it for each other member of the key's class, with that one's
+    /// input.
     fn copies(&self, term: &Expr) -> Vec<(usize, Expr)> {
         let is_comparison = matches!(term.kind, Kind::Op(op) if op.compares()) || term.as_choice().is_some();
         let is_plain_side = |side: &Expr| side.columns().is_empty() || side.unwidened().as_column().is_some();
@@ -248,7 +250,8 @@ impl Optimizer<'_> {
         Ok(joined.project(columns.into_iter().zip(positions).map(output).collect()))
     }
 
-    /// Returns the cheapest order, unless the join must stay as it is. The first input is the one that was streamed so far.
+    /// Returns the cheapest order, unless the join must stay as it is. The first input is the one that was streamed so
+    /// far.
     fn choose_order(&self, join: &MultiJoin, demand: &Demand) -> Option<JoinTree> {
         /// Where the order of the rows shows, it is changed only for a join of this many rows.
         const LEAST_ROWS: f64 = 10_000.0;

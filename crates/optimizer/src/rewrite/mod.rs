@@ -1,4 +1,5 @@
-//! Rewrites the plans of a job, from the result down: filters move towards the tables, and joins are ordered by estimates.
+//! Rewrites the plans of a job, from the result down: filters move towards the tables, and joins are ordered by
+//! estimates.
 //!
 //! Three things never change.
 //! - A condition that can fail stays where it is, so that whatever guards it still does.
@@ -148,8 +149,8 @@ fn take_side(terms: &mut Vec<Expr>, side: std::ops::Range<usize>) -> Vec<Expr> {
     })
 }
 
-/// Returns true if a term has one answer for all the rows of a group, given that it reads only the group's keys. Two floats
-/// or intervals can be one key and still be told apart.
+/// Returns true if a term has one answer for all the rows of a group, given that it reads only the group's keys. Two
+/// floats or intervals can be one key and still be told apart.
 fn is_alike_in_group(term: &Expr) -> bool {
     let is_ambiguous = |part: &Expr| part.ty.is_floating() || part.ty == tailrace_common::types::INTERVAL;
     !term.columns().is_empty() && !term.any(&mut |part| part.as_column().is_some() && is_ambiguous(part))
@@ -277,8 +278,8 @@ impl Optimizer<'_> {
     }
 }
 
-/// Returns true if a plan has a result that can fail. While the plan is streamed, that is computed only for the rows that
-/// later joins and filters keep, so they are its guards.
+/// Returns true if a plan has a result that can fail. While the plan is streamed, that is computed only for the rows
+/// that later joins and filters keep, so they are its guards.
 fn has_guarded_result(plan: &Plan) -> bool {
     match &plan.node {
         Node::Project(exprs) => !exprs.iter().all(Expr::is_safe) || has_guarded_result(&plan.inputs[0]),

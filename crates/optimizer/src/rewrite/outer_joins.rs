@@ -1,6 +1,7 @@
 //! Turns a left join into an inner join where a later condition drops the rows that had no match.
 //!
-//! `EXISTS`, `IN` and comparisons with a subquery are lowered to such joins, so this lets them take part in the join order.
+//! `EXISTS`, `IN` and comparisons with a subquery are lowered to such joins, so this lets them take part in the join
+//! order.
 
 use std::collections::BTreeSet;
 

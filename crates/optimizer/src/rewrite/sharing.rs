@@ -1,7 +1,8 @@
 //! Computes a result once, before the job, where two parts of a plan read it.
 //!
-//! That serves an aggregate that a query names twice. It also serves a *semi-join reduction*: when a few rows are joined
-//! with the groups of a large table, as with a correlated subquery, only the rows that have one of their keys are grouped.
+//! That serves an aggregate that a query names twice. It also serves a *semi-join reduction*: when a few rows are
+//! joined with the groups of a large table, as with a correlated subquery, only the rows that have one of their keys
+//! are grouped.
 
 use std::sync::Arc;
 
@@ -60,7 +61,8 @@ impl Sharing {
         self.results
     }
 
-    /// Has the columns `kept` of an optimised plan computed first. Returns a plan that reads them, with NULL for the others.
+    /// Has the columns `kept` of an optimised plan computed first. Returns a plan that reads them, with NULL for the
+    /// others.
     fn add(&mut self, plan: Plan, kept: &[usize]) -> Plan {
         let estimate = Estimate::of(&plan);
         let column = |column: ColumnEstimate| ColumnStatistics {
@@ -143,8 +145,9 @@ impl Optimizer<'_> {
         Ok(reader)
     }
 
-    /// If `many` has far more groups than `few` has rows, makes it group only the rows that `few` has a key for. `few` is
-    /// optimised already, under `demand`, and `many` is not. The join must drop the rows of `many` that have no match.
+    /// If `many` has far more groups than `few` has rows, makes it group only the rows that `few` has a key for. `few`
+    /// is optimised already, under `demand`, and `many` is not. The join must drop the rows of `many` that have no
+    /// match.
     pub(super) fn reduce_groups(&mut self, few: &mut Plan, demand: &Demand, many: &mut Plan, keys: Keys) -> Result<()> {
         const LEAST_GROUPS_PER_ROW: f64 = 4.0;
         let below = |values: &[Expr]| {

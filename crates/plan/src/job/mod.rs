@@ -121,8 +121,8 @@ pub struct BuildSide {
 /// How a probe searches the rows that a build side has for its key.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RangeSearch {
-    /// At most two inequalities `probe op value`, which every match passes. Each value holds no call, and reads the columns
-    /// that the build side's job gives after the payload, numbered from zero.
+    /// At most two inequalities `probe op value`, which every match passes. Each value holds no call, and reads the
+    /// columns that the build side's job gives after the payload, numbered from zero.
     pub bounds: Vec<(Op, Expr)>,
     /// True for a semi or an anti join, whose probe goes on with one match at most.
     pub stops_at_first_match: bool,

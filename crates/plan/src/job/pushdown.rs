@@ -11,7 +11,8 @@ use crate::source::{ScanFilter, Source, UsedFields};
 
 /// The column that stands for a value which the source cannot know, such as one from the other side of a join.
 const UNKNOWN: usize = usize::MAX;
-/// The most slots that are inlined into one condition. Slots share their parts, so inlining all could take exponential space.
+/// The most slots that are inlined into one condition. Slots share their parts, so inlining all could take exponential
+/// space.
 const MOST_INLINED: usize = 64;
 
 impl Job {
@@ -72,8 +73,8 @@ impl Input {
         UsedFields::only(self.columns.iter().filter_map(narrowed))
     }
 
-    /// Returns all of a pipeline's filters as one condition. No stage combines two rows of the input, so a row that fails
-    /// any filter contributes nothing, wherever in the pipeline that filter is.
+    /// Returns all of a pipeline's filters as one condition. No stage combines two rows of the input, so a row that
+    /// fails any filter contributes nothing, wherever in the pipeline that filter is.
     fn condition(&self, pipeline: &Pipeline) -> Expr {
         let mut lineage = Lineage {
             derivations: self.columns.iter().map(|(column, slot)| (*slot, Derivation::Column(*column))).collect(),
@@ -129,7 +130,8 @@ impl SlotUses {
     }
 }
 
-/// If a call takes a field of a ROW, returns the ROW's slot and the fields that it may mean, whatever their letter case.
+/// If a call takes a field of a ROW, returns the ROW's slot and the fields that it may mean, whatever their letter
+/// case.
 fn as_field_access(call: &Call) -> Option<(Slot, impl Iterator<Item = &String>)> {
     let ([row, name], "get_field") = (&call.args[..], &*call.kernel.name) else { return None };
     let DataType::Struct(fields) = &row.ty else { return None };

@@ -26,8 +26,9 @@ pub(super) fn search(bounds: &[RangeBound], stops_at_first_match: bool) -> (Rang
     (RangeSearch { bounds, stops_at_first_match }, inputs)
 }
 
-/// Replaces the calls in `condition` that read only the build side, which starts at column `width`, by further columns of
-/// that side, since a probe can make no call. Those that can fail stay, unless they are computed already as `range_inputs`.
+/// Replaces the calls in `condition` that read only the build side, which starts at column `width`, by further columns
+/// of that side, since a probe can make no call. Those that can fail stay, unless they are computed already as
+/// `range_inputs`.
 fn hoist_calls(condition: &Expr, width: usize, range_inputs: &[Expr], columns: &mut Vec<Expr>) -> Expr {
     let reads = condition.columns();
     if matches!(condition.kind, Kind::Call(_)) && !reads.is_empty() && reads.iter().all(|column| *column >= width) {
@@ -41,8 +42,8 @@ fn hoist_calls(condition: &Expr, width: usize, range_inputs: &[Expr], columns: &
 }
 
 impl Builder {
-    /// Plans a left, semi or anti join as a probe, if its right side ends and its condition has a range. Without this it is
-    /// an operator that keeps both sides and tries every pair of a key.
+    /// Plans a left, semi or anti join as a probe, if its right side ends and its condition has a range. Without this
+    /// it is an operator that keeps both sides and tries every pair of a key.
     pub(super) fn join_by_range(&mut self, plan: &Plan, join: &Join, demand: RowDemand) -> Result<Option<Vec<Flow>>> {
         let [left, right] = [&plan.inputs[0], &plan.inputs[1]];
         let width = left.columns.len();

@@ -1,7 +1,7 @@
 //! Filters that are pushed down into a source.
 //!
-//! The engine still applies every filter itself. So a source may keep more rows than a filter passes, and each step here
-//! may weaken a filter, but never strengthen it.
+//! The engine still applies every filter itself. So a source may keep more rows than a filter passes, and each step
+//! here may weaken a filter, but never strengthen it.
 
 use arrow::datatypes::DataType;
 use tailrace_common::types;
@@ -43,7 +43,8 @@ impl ScanFilter {
     }
 }
 
-/// Returns a condition over the columns that `position` keeps, which is true wherever `condition` has the value `outcome`.
+/// Returns a condition over the columns that `position` keeps, which is true wherever `condition` has the value
+/// `outcome`.
 fn weaken(condition: &Expr, outcome: bool, position: &dyn Fn(usize) -> Option<usize>) -> Expr {
     match condition.kind {
         Kind::Op(op @ (Op::And | Op::Or)) => {
@@ -68,8 +69,9 @@ fn weaken(condition: &Expr, outcome: bool, position: &dyn Fn(usize) -> Option<us
 /// A filter in the simple form that statistics and other databases can apply. It has no negation.
 ///
 /// No constant is NULL. A constant may have a wider type than its column, to which the column is then cast: an integer
-/// type or a DECIMAL with more digits, DOUBLE for an integer or a FLOAT, or a finer timestamp for a date or a timestamp. A
-/// date is cast as midnight in UTC. Text compares by its bytes, and NaN equals itself and is the greatest number.
+/// type or a DECIMAL with more digits, DOUBLE for an integer or a FLOAT, or a finer timestamp for a date or a
+/// timestamp. A date is cast as midnight in UTC. Text compares by its bytes, and NaN equals itself and is the greatest
+/// number.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Predicate {
     /// All of these hold. With none, every row passes.

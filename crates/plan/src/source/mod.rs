@@ -70,7 +70,8 @@ pub trait Source: Send + Sync {
         false
     }
 
-    /// Returns some columns of all the rows, and the row count, if the rows are in memory and so few that no job is needed.
+    /// Returns some columns of all the rows, and the row count, if the rows are in memory and so few that no job is
+    /// needed.
     fn small_contents(&self, _columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
         None
     }
@@ -179,7 +180,8 @@ pub struct KnownPartitions {
     pub is_share: bool,
 }
 
-/// How much of each row a query wants. A row that has more than the table has inferred, where that is wanted, is a bad row.
+/// How much of each row a query wants. A row that has more than the table has inferred, where that is wanted, is a bad
+/// row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Coverage {
     /// The query wants only the columns and fields that it names.

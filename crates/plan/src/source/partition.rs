@@ -71,7 +71,8 @@ pub enum Next {
     Morsel(Box<dyn Morsel>),
     /// The partition has nothing yet. It is asked again after [`wake`](super::ScanRequest::wake), or in a little while.
     Pending,
-    /// The partition has nothing yet, but rows are on their way. It is not idle, and the others should not run far ahead.
+    /// The partition has nothing yet, but rows are on their way. It is not idle, and the others should not run far
+    /// ahead.
     Fetching,
     /// The partition is not asked again until it calls the [`Wake`] that this callback is given.
     Asleep(Box<dyn FnOnce(Wake) + Send>),

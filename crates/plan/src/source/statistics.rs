@@ -46,7 +46,8 @@ pub struct ColumnStatistics {
 }
 
 impl ColumnStatistics {
-    /// Extrapolates from a sample of a column that has `rows` rows in all. The sample may consist of runs of adjacent rows.
+    /// Extrapolates from a sample of a column that has `rows` rows in all. The sample may consist of runs of adjacent
+    /// rows.
     pub fn from_sample(sample: &ArrayRef, rows: u64) -> ColumnStatistics {
         let scale = rows as f64 / sample.len().max(1) as f64;
         let null_count = Some((sample.logical_null_count() as f64 * scale).round() as u64);
@@ -79,7 +80,8 @@ impl ColumnStatistics {
         let sample = types::decoded(sample).ok().filter(|sample| types::is_scalar(sample.data_type()))?;
         let converter = RowConverter::new(vec![SortField::new(sample.data_type().clone())]).ok()?;
         let keys = converter.convert_columns(std::slice::from_ref(&sample)).ok()?;
-        // Equal neighbours count once. Otherwise a sorted key, with a few rows for each value, would seem to have few values.
+        // Equal neighbours count once. Otherwise a sorted key, with a few rows for each value, would seem to have few
+        // values.
         let mut runs = Vec::from_iter((0..sample.len()).filter(|row| sample.is_valid(*row)));
         runs.dedup_by_key(|row| keys.row(*row));
         let mut frequencies = HashMap::new();

@@ -125,7 +125,8 @@ fn user(_: &[Expr], snapshot: &Snapshot, _: &Context) -> Result<Expr> {
     Ok(Expr::literal(&*snapshot.settings.user))
 }
 
-/// Binds `current_setting(name [, missing_ok])`. An unknown name gives NULL, unless it is a constant that must be known.
+/// Binds `current_setting(name [, missing_ok])`. An unknown name gives NULL, unless it is a constant that must be
+/// known.
 fn current_setting(args: &[Expr], snapshot: &Snapshot, context: &Context) -> Result<Expr> {
     let may_be_missing = args.get(1).is_some_and(|missing_ok| *missing_ok != Expr::literal(false));
     match args[0].as_text().map(|name| (name, snapshot.settings.get(name))) {
@@ -141,7 +142,8 @@ fn current_setting(args: &[Expr], snapshot: &Snapshot, context: &Context) -> Res
     }
 }
 
-/// Binds `pg_get_indexdef(index [, column, pretty])`, which gives one column's name, or for column 0 the whole statement.
+/// Binds `pg_get_indexdef(index [, column, pretty])`, which gives one column's name, or for column 0 the whole
+/// statement.
 fn index_definition(args: &[Expr], snapshot: &Snapshot, _: &Context) -> Result<Expr> {
     let definitions = snapshot.indexes().flat_map(|(class, index)| {
         let columns = class.columns().map(|(number, field)| (number, quote_ident(field.name())));

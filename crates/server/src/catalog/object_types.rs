@@ -1,4 +1,5 @@
-//! PostgreSQL's object identifier types, such as `regclass`. Their values are numbers that are read and printed as names.
+//! PostgreSQL's object identifier types, such as `regclass`. Their values are numbers that are read and printed as
+//! names.
 
 use std::collections::BTreeMap;
 
@@ -62,7 +63,8 @@ impl ObjectType {
         }
     }
 
-    /// Returns the number of the object that `name` names. If there is none, that is NULL, or an error if it `must_exist`.
+    /// Returns the number of the object that `name` names. If there is none, that is NULL, or an error if it
+    /// `must_exist`.
     pub fn number(self, name: Expr, must_exist: bool, snapshot: &Snapshot) -> Result<Expr> {
         let numbers =
             Numbers::from_iter(self.objects(snapshot).into_iter().map(|(oid, name)| (name.to_lowercase(), oid)));

@@ -112,7 +112,8 @@ impl Reply {
         }
     }
 
-    /// Sends some of the body. If nothing has been sent and it `is_last`, the response has a length and all its warnings.
+    /// Sends some of the body. If nothing has been sent and it `is_last`, the response has a length and all its
+    /// warnings.
     pub fn send(&mut self, content_type: &'static str, bytes: Vec<u8>, is_last: bool) -> Result<()> {
         if self.head.is_some() && is_last {
             self.send_head(content_type, Some(bytes));

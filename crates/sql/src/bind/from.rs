@@ -230,8 +230,8 @@ impl Binder<'_> {
         self.bound(Operator::Project(rows.relation.into(), outputs), [rows.entries, vec![marker]].concat())
     }
 
-    /// Binds `UNNEST` or `generate_series` in `FROM`. If the alias lists several names, an array of ROWs gives a column for
-    /// each field.
+    /// Binds `UNNEST` or `generate_series` in `FROM`. If the alias lists several names, an array of ROWs gives a column
+    /// for each field.
     fn unnest_in_from(
         &mut self,
         function: &str,

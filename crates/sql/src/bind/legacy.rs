@@ -1,8 +1,8 @@
 //! All that the binder does differently for a statement that was stored under revision 0 of SQL's rules.
 //!
-//! Such a statement is planned again at each restart. It must get the columns, the types and the shape of plan that it had
-//! then, since its stored rows and its operators' state were made by that plan. Functions differ too: see `legacy` in
-//! `tailrace_expr::functions`.
+//! Such a statement is planned again at each restart. It must get the columns, the types and the shape of plan that it
+//! had then, since its stored rows and its operators' state were made by that plan. Functions differ too: see `legacy`
+//! in `tailrace_expr::functions`.
 
 use arrow::datatypes::{DataType, TimeUnit};
 use sqlparser::ast;
@@ -86,8 +86,8 @@ impl Revision {
         self == Revision::Current
     }
 
-    /// Removes the brackets around a term of `ORDER BY` or `GROUP BY`, so that `(1)` is a position. In revision 0 it is a
-    /// constant.
+    /// Removes the brackets around a term of `ORDER BY` or `GROUP BY`, so that `(1)` is a position. In revision 0 it is
+    /// a constant.
     pub(super) fn unbracketed(self, mut term: &ast::Expr) -> &ast::Expr {
         while let (ast::Expr::Nested(inner), Revision::Current) = (term, self) {
             term = inner;
@@ -95,7 +95,8 @@ impl Revision {
         term
     }
 
-    /// In revision 0, `&` binds more tightly than `|`. Returns `left & right` grouped so, if `left` has a `|` outside brackets.
+    /// In revision 0, `&` binds more tightly than `|`. Returns `left & right` grouped so, if `left` has a `|` outside
+    /// brackets.
     pub(super) fn regroup_bit_and(self, left: &ast::Expr, right: &ast::Expr) -> Option<ast::Expr> {
         use ast::BinaryOperator::{BitwiseAnd, BitwiseOr};
         let (ast::Expr::BinaryOp { left: first, op, right: second }, Revision::Legacy) = (left, self) else {

@@ -54,8 +54,8 @@ fn numeral(text: &str) -> Result<Expr> {
     decimal.map_or_else(|| Expr::literal(text).cast(&DataType::Float64), Ok)
 }
 
-/// Computes arithmetic on integer constants, for the clauses that need a constant. Any other expression, and one that would
-/// fail, is returned as it is.
+/// Computes arithmetic on integer constants, for the clauses that need a constant. Any other expression, and one that
+/// would fail, is returned as it is.
 pub(super) fn fold_integers(expr: Expr) -> Expr {
     fn fold(expr: &Expr) -> Option<i64> {
         let operand = |index: usize| fold(expr.args.get(index)?);

@@ -1,6 +1,7 @@
 //! Binds a query's syntax: resolves its names as PostgreSQL does, decides its types, and makes the logical plan.
 //!
-//! Every node of the parser's tree is taken apart with no `..`, so the compiler proves that each clause is used or refused.
+//! Every node of the parser's tree is taken apart with no `..`, so the compiler proves that each clause is used or
+//! refused.
 
 mod array;
 mod call;
@@ -50,7 +51,8 @@ pub struct Binder<'a> {
     ctes: Vec<Cte>,
     pub definitions: Definitions,
     parameters: &'a Parameters,
-    /// The results that are parameters with no type yet, each with its parameter's index. A set operation may type them.
+    /// The results that are parameters with no type yet, each with its parameter's index. A set operation may type
+    /// them.
     untyped_results: HashMap<ColumnId, usize>,
     system: Option<&'a dyn SystemCatalog>,
     /// The columns that have a type of the system catalog.

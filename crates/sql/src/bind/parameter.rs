@@ -110,7 +110,8 @@ impl ClauseBinder<'_, '_, '_> {
             let ty = argument_type(&args, index, &result_type).unwrap_or(DataType::Null);
             args[index] = self.expr_like(written[index], &ty)?;
         }
-        // A statement that is described has no text for a function that needs a constant one: a unit of time, or a zone.
+        // A statement that is described has no text for a function that needs a constant one: a unit of time, or a
+        // zone.
         let has_parameter = || written.iter().any(|arg| as_parameter(arg).is_some());
         if self.binder.parameters.is_described() && has_parameter() && result_type(args.clone()).is_err() {
             let with_text = |text: &str| {
@@ -132,8 +133,8 @@ impl ClauseBinder<'_, '_, '_> {
 
 /// Returns the type that a function prefers for its argument at `index`, given its other arguments.
 ///
-/// Functions check their arguments in code, and have no lists of signatures. So types are tried in PostgreSQL's order of
-/// preference: text, the types of the other arguments, and then the preferred type of each other category.
+/// Functions check their arguments in code, and have no lists of signatures. So types are tried in PostgreSQL's order
+/// of preference: text, the types of the other arguments, and then the preferred type of each other category.
 fn argument_type(
     args: &[Expr],
     index: usize,

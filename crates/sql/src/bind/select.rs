@@ -231,8 +231,8 @@ impl Binder<'_> {
         }
     }
 
-    /// Repeats each row for the elements of its arrays. As in PostgreSQL, several arrays are stepped through together, and
-    /// the shorter ones end in NULLs.
+    /// Repeats each row for the elements of its arrays. As in PostgreSQL, several arrays are stepped through together,
+    /// and the shorter ones end in NULLs.
     fn with_elements(&self, left: Relation, unnests: Vec<(ColumnId, Expr)>) -> Result<Relation> {
         let (elements, mut lists): (Vec<_>, Vec<_>) = unnests.into_iter().unzip();
         let list = match lists.len() {

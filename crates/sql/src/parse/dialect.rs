@@ -1,5 +1,5 @@
-//! The dialect in which `sqlparser` reads queries and expressions. It is the generic one, with PostgreSQL's precedence of
-//! operators, fewer reserved words, and some forms that the generic one lacks.
+//! The dialect in which `sqlparser` reads queries and expressions. It is the generic one, with PostgreSQL's precedence
+//! of operators, fewer reserved words, and some forms that the generic one lacks.
 
 use std::any::TypeId;
 

@@ -99,7 +99,8 @@ fn is(tokens: &[TokenWithSpan], at: usize, token: Token) -> bool {
     tokens.get(at).is_some_and(|found| found.token == token)
 }
 
-/// Returns the index at which each argument starts, in the call whose `(` is at `open`, and then the index after its `)`.
+/// Returns the index at which each argument starts, in the call whose `(` is at `open`, and then the index after its
+/// `)`.
 fn arguments(tokens: &[TokenWithSpan], open: usize) -> Option<Vec<usize>> {
     let mut starts = vec![open + 1];
     let mut depth = 0;
@@ -176,8 +177,8 @@ fn insert(tokens: &mut Vec<TokenWithSpan>, at: usize, added: impl IntoIterator<I
 
 /// Respells an `ASOF` join whose keyword is at `at`.
 ///
-/// The parser knows only Snowflake's `ASOF JOIN ... MATCH_CONDITION`, which is a left join. DuckDB's `ASOF [LEFT] JOIN` is
-/// any join with a word before it, and the one such word that the parser's tree has a flag for is `GLOBAL`.
+/// The parser knows only Snowflake's `ASOF JOIN ... MATCH_CONDITION`, which is a left join. DuckDB's `ASOF [LEFT] JOIN`
+/// is any join with a word before it, and the one such word that the parser's tree has a flag for is `GLOBAL`.
 fn asof_join(tokens: &mut Vec<TokenWithSpan>, at: usize) {
     let is_kind = |token: &&TokenWithSpan| is_any_word(Some(token), JOIN_KINDS);
     let start = at - tokens[..at].iter().rev().take_while(is_kind).count();

@@ -29,8 +29,8 @@ pub struct Located {
     pub has_secret: bool,
     /// Whether the script has parameters. [`Script::text`] does not have their values.
     pub has_parameters: bool,
-    /// The error for the statement's first hint or clause that cannot be honoured. The first release ignored those, so a
-    /// statement that it stored still runs.
+    /// The error for the statement's first hint or clause that cannot be honoured. The first release ignored those, so
+    /// a statement that it stored still runs.
     pub refused_hint: Option<Error>,
     tokens: Range<usize>,
     bytes: Range<usize>,

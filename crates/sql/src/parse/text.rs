@@ -5,8 +5,8 @@ use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
 use super::tokens::{Offsets, is_word};
 
-/// Returns the tokens of some text without white space and comments, and true if all of the text could be read. It cannot
-/// if a quote or a comment is left open.
+/// Returns the tokens of some text without white space and comments, and true if all of the text could be read. It
+/// cannot if a quote or a comment is left open.
 fn tokenize(sql: &str) -> (Vec<TokenWithSpan>, bool) {
     let mut tokens = vec![];
     let is_whole = Tokenizer::new(&GenericDialect, sql).tokenize_with_location_into_buf(&mut tokens).is_ok();

@@ -8,7 +8,8 @@ pub fn location_after(here: Location, c: char) -> Location {
     if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) }
 }
 
-/// Finds the byte offsets of locations in a text. They must be asked for in ascending order, so the text is walked once.
+/// Finds the byte offsets of locations in a text. They must be asked for in ascending order, so the text is walked
+/// once.
 pub struct Offsets<'a> {
     text: &'a str,
     offset: usize,

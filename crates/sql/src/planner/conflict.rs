@@ -24,8 +24,8 @@ use crate::syntax::{INTERNAL_PREFIX, is_subquery};
 /// The name by which the clause refers to the new row.
 const EXCLUDED: &str = "excluded";
 
-/// A bound `ON CONFLICT DO UPDATE`. Its expressions read the stored columns of the existing row, then those of the new row,
-/// and then the values of its subqueries.
+/// A bound `ON CONFLICT DO UPDATE`. Its expressions read the stored columns of the existing row, then those of the new
+/// row, and then the values of its subqueries.
 pub struct ConflictUpdate {
     /// The new rows. The values of the subqueries come first, and then the table's stored columns.
     pub rows: Plan,
@@ -123,7 +123,8 @@ impl Planner<'_> {
     }
 }
 
-/// Takes the outermost subqueries out of expressions, and leaves the name of a column of `excluded` in the place of each.
+/// Takes the outermost subqueries out of expressions, and leaves the name of a column of `excluded` in the place of
+/// each.
 struct SubqueryExtractor(Vec<ast::SelectItem>);
 
 impl VisitorMut for SubqueryExtractor {

@@ -150,7 +150,8 @@ pub enum Creation {
 pub enum Statement {
     Select(Query),
     Subscribe(Query),
-    /// `replace` is `Some(true)` for `OR REPLACE`, and `Some(false)` for `IF NOT EXISTS`. Only an index may have no name.
+    /// `replace` is `Some(true)` for `OR REPLACE`, and `Some(false)` for `IF NOT EXISTS`. Only an index may have no
+    /// name.
     Create {
         name: String,
         replace: Option<bool>,

@@ -12,8 +12,8 @@ pub fn hash(texts: impl IntoIterator<Item = impl AsRef<str>>) -> u64 {
     twox_hash::XxHash64::oneshot(0, &bytes)
 }
 
-/// Returns the tables that `syntax` names. The names of `WITH` queries stay in the list, since such a query may read the
-/// table that it hides.
+/// Returns the tables that `syntax` names. The names of `WITH` queries stay in the list, since such a query may read
+/// the table that it hides.
 fn tables_in(syntax: &impl Visit) -> Vec<TableName> {
     let mut mentions = Mentions::default();
     let _ = syntax.visit(&mut mentions);
@@ -54,7 +54,8 @@ impl Statement {
         }
     }
 
-    /// Returns true if running the statement changes a table or the catalog, so that a READ ONLY transaction refuses it.
+    /// Returns true if running the statement changes a table or the catalog, so that a READ ONLY transaction refuses
+    /// it.
     pub fn is_change(&self) -> bool {
         use Statement::*;
         match self {

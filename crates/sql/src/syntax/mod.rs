@@ -19,8 +19,8 @@ pub const WINDOW_FUNCTIONS: [&str; 5] = ["tumble", "hop", "cumulate", "session",
 /// The first character of each name that the planner invents, which keeps those apart from users' names.
 pub const INTERNAL_PREFIX: char = '\u{1}';
 
-/// The name of the table whose one argument is a subquery with `FOR SYSTEM_TIME AS OF`. In the parser's tree, only a named
-/// table can have that clause.
+/// The name of the table whose one argument is a subquery with `FOR SYSTEM_TIME AS OF`. In the parser's tree, only a
+/// named table can have that clause.
 pub const VERSIONED_SUBQUERY: &str = "\u{1}versioned";
 
 /// The start of the alias of each new value in the query of an `UPDATE`.

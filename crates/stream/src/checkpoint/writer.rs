@@ -57,7 +57,8 @@ impl CheckpointWriter {
         self.operators.iter().map(|operator| operator.journals.take()).collect()
     }
 
-    /// On the leader, writes a checkpoint's segments in every process, and updates the manifest of the checkpoint before it.
+    /// On the leader, writes a checkpoint's segments in every process, and updates the manifest of the checkpoint
+    /// before it.
     pub fn write(&self, snapshot: &mut JobSnapshot, store: &Store, manifest: &mut Manifest) -> Result<()> {
         let headers = Vec::from_iter(snapshot.operators.iter().map(|operator| (operator.is_full, operator.progress)));
         let steps = (headers.len() + snapshot.outputs.len()) as u64;

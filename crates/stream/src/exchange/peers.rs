@@ -1,8 +1,8 @@
 //! A job's processes, and the control messages that they send each other beside the dataflow.
 //!
 //! The *leader*, process 0, assigns the partitions, ends each epoch, takes the results and commits. The others are
-//! *followers*. Messages from one process to another arrive in the order that they were sent. Each part of a job defines
-//! its own [`JobMessage`], and a [`Topic`] says which part a message is for.
+//! *followers*. Messages from one process to another arrive in the order that they were sent. Each part of a job
+//! defines its own [`JobMessage`], and a [`Topic`] says which part a message is for.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -70,7 +70,8 @@ impl JobMessage for Failure {
 pub enum PeerMessage {
     /// From a follower: a warning for the user.
     Notice(String),
-    /// From a follower: a request to run a kernel that only the leader has. Each argument says whether it is a constant.
+    /// From a follower: a request to run a kernel that only the leader has. Each argument says whether it is a
+    /// constant.
     Call { request: u64, kernel: usize, args: Vec<(Wire<ArrayRef>, bool)>, rows: usize },
     /// The packed response to a request.
     Response(u64, Result<Blob>),

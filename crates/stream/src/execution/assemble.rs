@@ -232,7 +232,8 @@ fn sequence_layout(branches: usize, partitions: &[TrackedPartition], scans: &[Sc
     Ok(SequenceLayout::new(branches, partitions.iter().map(room).max().unwrap_or(1)))
 }
 
-/// Returns the rows in a morsel of an input. They are fewer if its pipelines multiply them, and under a low memory limit.
+/// Returns the rows in a morsel of an input. They are fewer if its pipelines multiply them, and under a low memory
+/// limit.
 fn morsel_rows(input: &Input, scope: &Scope, options: &Options) -> usize {
     let matches = |step: &Step| {
         if let Step::Probe { build_side, .. } = step { scope.lookups[*build_side].most_matches().max(1) } else { 1 }

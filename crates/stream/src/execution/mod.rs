@@ -84,7 +84,8 @@ pub struct Execution {
 }
 
 impl Execution {
-    /// Returns what followers need to [`join`](Execution::join) the job, besides the job itself. It must not have begun.
+    /// Returns what followers need to [`join`](Execution::join) the job, besides the job itself. It must not have
+    /// begun.
     pub fn start_state(&self) -> Result<Vec<u8>> {
         wire::pack(&(serde_json::to_string(&self.origin).map_err(Error::internal)?, self.scheduler.assignments()))
     }
@@ -150,11 +151,11 @@ impl Execution {
         self.results.has_results()
     }
 
-    /// Waits for the end of an epoch, or for `patience`, unless `holds` returns true already.
-    pub fn wait(&self, patience: Duration, holds: impl Fn() -> bool) {
+    /// Waits for the end of an epoch, or for `longest_wait`, unless `holds` returns true already.
+    pub fn wait(&self, longest_wait: Duration, holds: impl Fn() -> bool) {
         let advances = self.results.advances();
         if !holds() {
-            self.results.wait_for_advance(advances, patience);
+            self.results.wait_for_advance(advances, longest_wait);
         }
     }
 

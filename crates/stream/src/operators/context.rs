@@ -52,8 +52,8 @@ pub struct OperatorContext {
     pub has_unbounded_state: bool,
     /// Whether a closed window is joined by sorting, and not by hashing.
     pub sorts: bool,
-    /// The number of workers that the input is split among. Rows that every worker needs stay in one process, where they
-    /// are shared.
+    /// The number of workers that the input is split among. Rows that every worker needs stay in one process, where
+    /// they are shared.
     pub workers: usize,
     /// The code for the operator's keys, and for those keys followed by a time.
     pub code: KeyCode,
@@ -88,7 +88,8 @@ impl OperatorContext {
             needs: rest.needs,
             stages: Stages::new(rest.stages, &build.compile_context),
         });
-        // When these operators forget a key depends on how the input was cut up, so replaying it would not restore them.
+        // When these operators forget a key depends on how the input was cut up, so replaying it would not restore
+        // them.
         let is_always_full = match &kind {
             OperatorKind::Groups(aggregation) => {
                 matches!(aggregation.emit_mode, EmitMode::Updates(Some(_))) && !aggregation.open
@@ -141,8 +142,8 @@ impl OperatorContext {
         self.slots_of_side(side, &self.needs)
     }
 
-    /// For an aggregation by window, returns the first window that a watermark leaves open, and the earliest last window
-    /// of a pane that still counts then.
+    /// For an aggregation by window, returns the first window that a watermark leaves open, and the earliest last
+    /// window of a pane that still counts then.
     pub fn open_panes(&self, watermark: i64) -> Option<(i64, i64)> {
         let Some(EmitMode::Windows(windows)) = self.emit_mode() else { return None };
         Some((windows.first_open(watermark), windows.first_open(watermark).saturating_sub(windows.fill)))

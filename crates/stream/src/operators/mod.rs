@@ -29,8 +29,8 @@ use self::over::lag::LagOperator;
 use self::over::single_key::SingleKeyOver;
 use self::session_rows::SessionRows;
 
-/// Returns one worker's share of an operator, with no state. `has_ended` says that an earlier run of the job has already
-/// emitted all the operator's results.
+/// Returns one worker's share of an operator, with no state. `has_ended` says that an earlier run of the job has
+/// already emitted all the operator's results.
 pub fn create_operator(context: &Arc<OperatorContext>, worker: usize, has_ended: bool) -> Result<Box<dyn Operator>> {
     let scope = &context.scope;
     let simd = context.simd;

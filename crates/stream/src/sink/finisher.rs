@@ -50,7 +50,8 @@ fn as_run(batch: &RecordBatch) -> Run {
 
 impl OutputFinisher {
     pub fn new(output: Output, budget: &Budget, is_durable: bool) -> OutputFinisher {
-        // Groups have no input order to break ties, so their window's end, which is the last column, and their values do.
+        // Groups have no input order to break ties, so their window's end, which is the last column, and their values
+        // do.
         let options = |descending, nulls_first| SortOptions { descending, nulls_first };
         let asked = output
             .order

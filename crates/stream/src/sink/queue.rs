@@ -165,9 +165,10 @@ impl ResultQueue {
         self.state.lock().advances
     }
 
-    /// Waits until a frontier has been advanced since [`ResultQueue::advances`] returned `advances`, or for `patience`.
-    pub fn wait_for_advance(&self, advances: u64, patience: std::time::Duration) {
-        self.advanced.wait_while_for(&mut self.state.lock(), |state| state.advances == advances, patience);
+    /// Waits until a frontier has been advanced since [`ResultQueue::advances`] returned `advances`, or for
+    /// `longest_wait`.
+    pub fn wait_for_advance(&self, advances: u64, longest_wait: std::time::Duration) {
+        self.advanced.wait_while_for(&mut self.state.lock(), |state| state.advances == advances, longest_wait);
     }
 
     pub fn has_room_in(&self, lane: usize) -> bool {

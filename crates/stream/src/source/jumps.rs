@@ -1,8 +1,8 @@
 //! Keeps a stray time from moving its partition's watermark.
 //!
 //! A *jump* is a time far ahead of its partition's greatest, or any time while the partition has no greatest. It moves
-//! the watermark only when the next time confirms it. A jump that waits for that is in the carry, so the outcome does not
-//! depend on where morsels end or on where a job is resumed.
+//! the watermark only when the next time confirms it. A jump that waits for that is in the carry, so the outcome does
+//! not depend on where morsels end or on where a job is resumed.
 
 use arrow::array::Array;
 use tailrace_exec::batch::chunks;

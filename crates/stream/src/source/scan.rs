@@ -54,8 +54,8 @@ impl ScanContext {
     }
 }
 
-/// Fails if an operator takes several unbounded partitions in input order, since the first would hold back the others for
-/// ever. `partitions` has the scan of each unbounded partition.
+/// Fails if an operator takes several unbounded partitions in input order, since the first would hold back the others
+/// for ever. `partitions` has the scan of each unbounded partition.
 pub fn refuse_unbounded_order<'a>(partitions: impl Iterator<Item = &'a ScanContext>) -> Result<()> {
     let mut operators = HashSet::new();
     if partitions.flat_map(|scan| &scan.ordered_targets).all(|operator| operators.insert(*operator)) {

@@ -103,9 +103,9 @@ fn folding<A: Aggregate>() -> Folding {
 impl Engine {
     /// Makes a function callable in SQL, in the place of any of that name that is not built in.
     ///
-    /// It gets an array for each parameter, NULLs and all, and gives one as long. It is called on several threads, and may
-    /// be called again with some of the same rows, so it must give the same values for them. If it fails, the row that it
-    /// fails on is a bad row.
+    /// It gets an array for each parameter, NULLs and all, and gives one as long. It is called on several threads, and
+    /// may be called again with some of the same rows, so it must give the same values for them. If it fails, the row
+    /// that it fails on is a bad row.
     pub fn create_function(
         &self,
         name: &str,

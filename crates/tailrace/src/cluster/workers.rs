@@ -145,13 +145,13 @@ impl Drop for PanicGuard<'_> {
 fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>) {
     loop {
         // A step follows each piece of work, so that input comes no faster than it is used.
-        let patience = match jobs.try_recv() {
+        let longest_wait = match jobs.try_recv() {
             Ok(Work::Job(execution)) => Some(Duration::ZERO).inspect(|_| execution.build(worker)),
             Ok(Work::Views(command)) => Some(Duration::ZERO).inspect(|_| host.execute(command, worker)),
             Err(TryRecvError::Disconnected) if !worker.has_dataflows() => return,
             Err(_) => None,
         };
-        worker.step_or_park(patience);
+        worker.step_or_park(longest_wait);
         host.reply_when_ready(worker);
     }
 }

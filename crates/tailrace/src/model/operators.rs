@@ -14,7 +14,7 @@ use super::{Row, both_ways, partition, seeds, watermarks};
 const CASES: u64 = 400;
 
 /// The values of one row, or of one column, of a result.
-type Accumulators = Vec<Option<i64>>;
+type Cells = Vec<Option<i64>>;
 
 /// An input row that has a time, with the watermark that it is judged by and its position in input order.
 #[derive(Clone, Copy)]
@@ -23,11 +23,11 @@ struct Event {
     key: Option<i64>,
     value: Option<i64>,
     watermark: i64,
-    place: usize,
+    sequence_number: usize,
 }
 
 /// A query, its expected result, and the number of input rows that are late for it.
-type Case = (String, Vec<Accumulators>, usize);
+type Case = (String, Vec<Cells>, usize);
 
 /// Generates a random [`Case`] over the given input rows.
 struct Maker<'a> {
@@ -45,8 +45,14 @@ fn events(partitions: &[Vec<Row>], delay: Option<i64>) -> Vec<Event> {
     let mut events = vec![];
     for rows in partitions {
         for (row, watermark) in rows.iter().zip(watermarks(rows, delay)) {
-            let place = events.len();
-            events.extend(row.time.map(|time| Event { time, key: row.number, value: row.value, watermark, place }));
+            let sequence_number = events.len();
+            events.extend(row.time.map(|time| Event {
+                time,
+                key: row.number,
+                value: row.value,
+                watermark,
+                sequence_number,
+            }));
         }
     }
     events
@@ -98,17 +104,17 @@ impl Maker<'_> {
     }
 
     /// Returns the expected values of [`Self::aggregates`] for `rows`, which must be in order of time.
-    fn answer(&self, rows: &[Event]) -> Accumulators {
+    fn answer(&self, rows: &[Event]) -> Cells {
         let values = || rows.iter().filter_map(|row| row.value);
         let count = |count: usize| Some(count as i64);
-        let mut accumulators = vec![
+        let mut cells = vec![
             count(rows.len()),
             count(values().count()),
             values().reduce(|a, b| a + b),
             values().min(),
             values().max(),
         ];
-        accumulators.push(values().reduce(|a, b| a ^ b));
+        cells.push(values().reduce(|a, b| a ^ b));
         if self.holistic {
             let mut sorted: Vec<i64> = values().collect();
             sorted.sort();
@@ -116,8 +122,8 @@ impl Maker<'_> {
             let widest = rows
                 .iter()
                 .filter(|row| row.value.is_some())
-                .min_by_key(|row| (row.value.map(|v| -v.abs()), row.place));
-            accumulators.extend([
+                .min_by_key(|row| (row.value.map(|v| -v.abs()), row.sequence_number));
+            cells.extend([
                 (n > 0).then(|| sorted[(n - 1) / 2] + sorted[n / 2]),
                 count(runs().count()),
                 runs().min_by_key(|run| usize::MAX - run.len()).map(|run| run[0]),
@@ -127,7 +133,7 @@ impl Maker<'_> {
                 widest.and_then(|row| row.value),
             ]);
         }
-        accumulators
+        cells
     }
 
     /// Returns the rows of `t` that are not late, by key and in order of time, and the number of late rows.
@@ -166,7 +172,9 @@ impl Maker<'_> {
             };
             let mut groups = BTreeMap::<_, Vec<Event>>::new();
             for row in &rows {
-                late.extend(bounds(row.time).last().filter(|(_, end)| *end <= row.watermark).map(|_| row.place));
+                late.extend(
+                    bounds(row.time).last().filter(|(_, end)| *end <= row.watermark).map(|_| row.sequence_number),
+                );
                 for window in bounds(row.time).into_iter().filter(|(_, end)| *end > row.watermark) {
                     groups.entry((window, self.key(row))).or_default().push(*row);
                 }
@@ -177,10 +185,10 @@ impl Maker<'_> {
                     .filter(|(start, _)| *start <= rows[rows.len() - 1].time)
                     .for_each(|window| _ = groups.entry((window, key)).or_default());
             }
-            let accumulators = |(((start, end), key), rows): (_, Vec<Event>)| {
+            let cells = |(((start, end), key), rows): (_, Vec<Event>)| {
                 [vec![Some(number), Some(start), Some(end), key], self.answer(&rows)].concat()
             };
-            results.extend(groups.into_iter().map(accumulators));
+            results.extend(groups.into_iter().map(cells));
             let (function, fill) = (
                 if cumulates { "CUMULATE" } else { "HOP" },
                 (fill > 0).then(|| format!(", FILL => {}", ticks(fill * slide))),
@@ -195,7 +203,7 @@ impl Maker<'_> {
     }
 
     /// Generates sessions or count windows, perhaps with a `WHERE` after them, and with an extra key in `GROUP BY`.
-    fn own_windows(&mut self) -> Case {
+    fn row_windows(&mut self) -> Case {
         let ([key, group, by], (series, late)) = (self.key_sql(), self.series());
         let (gap, size, slide) = (self.pick(&[1, 3, 20]), self.pick(&[1, 2, 5, 30]), self.pick(&[1, 2, 5, 30]));
         let (sessions, finer, least) = (
@@ -204,7 +212,7 @@ impl Maker<'_> {
             self.pick(&[None, Some(0)]),
         );
         let mut results = vec![];
-        for (own, rows) in &series {
+        for (key, rows) in &series {
             let windows: Vec<(i64, i64, &[Event])> = match sessions {
                 true => rows
                     .chunk_by(|a, b| b.time - a.time <= gap)
@@ -223,7 +231,7 @@ impl Maker<'_> {
                 results.extend(
                     groups
                         .into_iter()
-                        .map(|(odd, rows)| [vec![Some(start), Some(end), *own, odd], self.answer(&rows)].concat()),
+                        .map(|(odd, rows)| [vec![Some(start), Some(end), *key, odd], self.answer(&rows)].concat()),
                 );
             }
         }
@@ -263,16 +271,16 @@ impl Maker<'_> {
                     positions.partition_point(|other| measure(*other) <= measure(at) + offset)
                 });
                 let (frame, before) = (&rows[from..to.max(from)], rows.partition_point(|other| other.time < row.time));
-                let mut accumulators = [vec![Some(row.time), row.value], self.answer(frame)].concat();
+                let mut cells = [vec![Some(row.time), row.value], self.answer(frame)].concat();
                 if others {
                     let ranks = [at, before, rows[..before].chunk_by(|a, b| a.time == b.time).count()];
-                    accumulators.extend(ranks.map(|rank| Some(rank as i64 + 1)));
-                    accumulators.extend([
+                    cells.extend(ranks.map(|rank| Some(rank as i64 + 1)));
+                    cells.extend([
                         at.checked_sub(2).map_or(Some(99), |at| rows[at].value),
                         frame.get(1).and_then(|row| row.value),
                     ]);
                 }
-                results.push(accumulators);
+                results.push(cells);
             }
         }
         let bound = |offset: Option<i64>, side: &str| match offset {
@@ -356,22 +364,20 @@ impl Maker<'_> {
             near && (!self.keyed || (a.key.is_some() && a.key == b.key))
                 && (!has_rest || (a.value.is_some() && a.value < b.value))
         };
-        let accumulators = |row: Option<&Event>| vec![row.map(|row| row.time), row.and_then(|row| row.value)];
+        let cells = |row: Option<&Event>| vec![row.map(|row| row.time), row.and_then(|row| row.value)];
         let (mut results, pairs) = (vec![], !["SEMI", "ANTI"].contains(&kind));
         for a in &left {
             let mut found: Vec<&Event> = right.iter().copied().filter(|b| meets(a, b)).collect();
             if nearest.is_some() {
-                found = Vec::from_iter(found.into_iter().max_by_key(|b| (-(b.time - a.time).abs(), b.place)));
+                found = Vec::from_iter(found.into_iter().max_by_key(|b| (-(b.time - a.time).abs(), b.sequence_number)));
             }
-            results.extend(
-                found.iter().filter(|_| pairs).map(|b| [accumulators(Some(a)), accumulators(Some(b))].concat()),
-            );
+            results.extend(found.iter().filter(|_| pairs).map(|b| [cells(Some(a)), cells(Some(b))].concat()));
             if if found.is_empty() { ["LEFT", "FULL", "ANTI"].contains(&kind) } else { kind == "SEMI" } {
-                results.push([accumulators(Some(a)), if pairs { accumulators(None) } else { vec![] }].concat());
+                results.push([cells(Some(a)), if pairs { cells(None) } else { vec![] }].concat());
             }
         }
         let unmatched = right.iter().filter(|b| ["RIGHT", "FULL"].contains(&kind) && !left.iter().any(|a| meets(a, b)));
-        results.extend(unmatched.map(|b| [accumulators(None), accumulators(Some(b))].concat()));
+        results.extend(unmatched.map(|b| [cells(None), cells(Some(b))].concat()));
 
         let input = |table: &str| {
             let timed = format!("(SELECT * FROM {table} WHERE time IS NOT NULL)");
@@ -396,17 +402,15 @@ impl Maker<'_> {
     }
 }
 
-fn integers(batches: &[RecordBatch]) -> Vec<Accumulators> {
+fn integers(batches: &[RecordBatch]) -> Vec<Cells> {
     let mut rows = vec![];
     for batch in batches {
-        let columns: Vec<Accumulators> = batch
+        let columns: Vec<Cells> = batch
             .columns()
             .iter()
             .map(|column| cast(column, &DataType::Int64).unwrap().as_primitive::<Int64Type>().iter().collect())
             .collect();
-        rows.extend(
-            (0..batch.num_rows()).map(|row| columns.iter().map(|column| column[row]).collect::<Accumulators>()),
-        );
+        rows.extend((0..batch.num_rows()).map(|row| columns.iter().map(|column| column[row]).collect::<Cells>()));
     }
     rows.sort();
     rows
@@ -429,7 +433,7 @@ fn operators_match_the_model_and_survive_crashes() {
         let mut maker =
             Maker { keyed: random.random_bool(0.7), random, tables, has_watermark: delay.is_some(), holistic };
         let (sql, mut wanted, late) =
-            [Maker::panes, Maker::own_windows, Maker::frames, Maker::top, Maker::join][kind as usize](&mut maker);
+            [Maker::panes, Maker::row_windows, Maker::frames, Maker::top, Maker::join][kind as usize](&mut maker);
         let union = |range: std::ops::Range<usize>| {
             range.map(|index| format!("SELECT * FROM p{index}")).collect::<Vec<_>>().join(" UNION ALL ")
         };

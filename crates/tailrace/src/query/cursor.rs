@@ -39,7 +39,8 @@ impl Cursor {
         }
     }
 
-    /// Takes a step, and the checkpoints that are due. Give a [`Step::Checkpoint`] to [`CheckpointCoordinator::commit`].
+    /// Takes a step, and the checkpoints that are due. Give a [`Step::Checkpoint`] to
+    /// [`CheckpointCoordinator::commit`].
     pub fn step_with(&mut self, coordinator: &mut CheckpointCoordinator) -> Result<Step> {
         match self {
             Cursor::Job(run) => coordinator.step_job(run, Instant::now() + TICK),

@@ -69,8 +69,9 @@ impl<'a> Resolver<'a> {
 
     /// Plans a query that runs now, and whose result a user sees.
     ///
-    /// A `*` has a table's files searched for the columns that its sample missed. So that only the partition folders which
-    /// the query reads are searched, such a query is first planned with the sampled columns, to learn its filters.
+    /// A `*` has a table's files searched for the columns that its sample missed. So that only the partition folders
+    /// which the query reads are searched, such a query is first planned with the sampled columns, to learn its
+    /// filters.
     pub fn plan_result(&mut self, query: &Query) -> Result<Plan> {
         let context = self.context;
         let planner = Planner { system: self.system, ..context.planner() };
@@ -81,7 +82,8 @@ impl<'a> Resolver<'a> {
         if put_off.is_empty() {
             return typed(first?);
         }
-        // A query that cannot be planned so, as when it names a column that the sample missed, has all the files searched.
+        // A query that cannot be planned so, as when it names a column that the sample missed, has all the files
+        // searched.
         if let Ok(job) = first.and_then(|plan| Job::new(&[plan], &context.settings)) {
             self.filters = put_off.into_iter().map(|source| (source.clone(), job.filter_of(&source))).collect();
         }

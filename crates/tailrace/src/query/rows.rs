@@ -184,7 +184,7 @@ impl Rows {
     /// Prints the rows as they come. Returns `false` if `out` is a pipe that was closed before their end.
     pub fn print(mut self, format: Format, out: impl Write) -> Result<bool> {
         // A table is held back a little, so that the widths of its columns are known from many rows.
-        let patience = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
+        let longest_wait = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
         let mut printer = Printer::new(format, self.schema(), out);
         let mut held_since = None;
         printer.threads = self.context.as_ref().map_or(1, |context| context.runtime.workers.threads());
@@ -197,7 +197,7 @@ impl Rows {
                 Polled::End => break printer.finish().map(drop),
             };
             let is_due =
-                |since: &mut Instant| self.deferred.is_some() || (!self.has_rows() && since.elapsed() >= patience);
+                |since: &mut Instant| self.deferred.is_some() || (!self.has_rows() && since.elapsed() >= longest_wait);
             let due = held_since.take_if(is_due).is_some();
             if let Err(error) = written.and_then(|()| if due { printer.flush() } else { Ok(()) }) {
                 break Err(error);

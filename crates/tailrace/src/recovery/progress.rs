@@ -1,8 +1,9 @@
 //! How far a script has come: which of its statements have finished, and which stored jobs and definitions are its own.
 //!
 //! A script that is run again passes over the statements that have a *completion record*. That is committed with the
-//! statement's effect, and with records for those before it: a query must not run again after a `DROP` that followed it.
-//! A program decides for itself what to run, so it has no such records: only its definitions and its jobs are known again.
+//! statement's effect, and with records for those before it: a query must not run again after a `DROP` that followed
+//! it. A program decides for itself what to run, so it has no such records: only its definitions and its jobs are known
+//! again.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
@@ -133,8 +134,9 @@ impl ScriptProgress {
 
     /// Takes over the first release's completion records, at a script's first run since.
     ///
-    /// That release passed over a statement whichever script had finished it. So every record counts for a script that it
-    /// had run, and for any other script only those of files that are gone, since it may be one of them under a new name.
+    /// That release passed over a statement whichever script had finished it. So every record counts for a script that
+    /// it had run, and for any other script only those of files that are gone, since it may be one of them under a new
+    /// name.
     fn adopt(&mut self, former: &[(String, String)]) -> Result<()> {
         let identity = &self.identity;
         let mut edits = vec![];
@@ -212,7 +214,8 @@ impl ScriptProgress {
         self.state.store.commit(records.iter().map(|(name, _)| Edit::remove(&format!("{prefix}{name}"))).collect())
     }
 
-    /// Returns true if an earlier run has done all that a statement would. `is_background` says whether its jobs run on by themselves.
+    /// Returns true if an earlier run has done all that a statement would. `is_background` says whether its jobs run on
+    /// by themselves.
     pub fn has_done(&self, id: &String, statement: &Statement, is_background: bool) -> Result<bool> {
         let ids = std::slice::from_ref(id);
         let has_ended = |id: &String| {

@@ -221,7 +221,8 @@ impl Script {
         script.run(&parsed.located, vec![], system).map_err(|error| script.failure(error, &parsed.located))
     }
 
-    /// Returns the parameters and the columns of a parsed statement, given the types that are `declared` for the former.
+    /// Returns the parameters and the columns of a parsed statement, given the types that are `declared` for the
+    /// former.
     pub(crate) fn describe(
         session: &Arc<SessionState>,
         parsed: &Parsed,

@@ -17,7 +17,7 @@ struct Dot<const HAS_INVERSE: bool>(i64, i64);
 
 impl<const HAS_INVERSE: bool> Aggregate for Dot<HAS_INVERSE> {
     const INVERSE: Option<fn(&mut Self, &Self)> =
-        if HAS_INVERSE { Some(|own, other| *own = Dot(own.0 - other.0, own.1 - other.1)) } else { None };
+        if HAS_INVERSE { Some(|dot, other| *dot = Dot(dot.0 - other.0, dot.1 - other.1)) } else { None };
 
     fn add(&mut self, args: &[ArrayRef], row: usize) {
         let [a, b] = [0, 1].map(|arg| args[arg].as_primitive::<Int64Type>().value(row));
@@ -30,7 +30,7 @@ impl<const HAS_INVERSE: bool> Aggregate for Dot<HAS_INVERSE> {
     }
 
     fn finish(states: Vec<Self>) -> ArrayRef {
-        Arc::new(states.iter().map(|own| (own.1 > 0).then_some(own.0)).collect::<Int64Array>())
+        Arc::new(states.iter().map(|dot| (dot.1 > 0).then_some(dot.0)).collect::<Int64Array>())
     }
 }
 

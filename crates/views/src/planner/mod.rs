@@ -96,8 +96,8 @@ impl Blueprint {
         Ok(Blueprint { new: vec![(result.clone(), dataflow.into())], result, lines: vec![], shares: true })
     }
 
-    /// Starts the new dataflows, and returns the epoch at which they begin. `loading` are the feeds that have initial rows
-    /// for that epoch: see [`Views::load`].
+    /// Starts the new dataflows, and returns the epoch at which they begin. `loading` are the feeds that have initial
+    /// rows for that epoch: see [`Views::load`].
     pub fn install(&self, views: &Views, loading: &[u64], budget: &Budget, interrupt: &AtomicBool) -> Result<u64> {
         views.install(&self.new, self.shares, &self.result.inputs, loading, budget, interrupt)
     }
@@ -314,8 +314,8 @@ impl Planner<'_> {
             builder.recursion = Some(recursion);
             return Ok(LazyRows::of_step(builder.push(Step::Enter(outside)), &relation.types));
         }
-        // A relation with several readers is computed again for each while that is cheap, since an arrangement would hold
-        // all its rows. Past the limit it is arranged, or a chain of such relations would double with each link.
+        // A relation with several readers is computed again for each while that is cheap, since an arrangement would
+        // hold all its rows. Past the limit it is arranged, or a chain of such relations would double with each link.
         let is_costly = self.inlined_steps.get(relation).is_some_and(|steps| *steps > MOST_REPEATED_STEPS);
         if !is_costly && self.existing(relation).is_empty() && !matches!(relation.op, Op::Fold(..) | Op::Recursive(..))
         {

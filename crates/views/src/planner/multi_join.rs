@@ -147,8 +147,8 @@ impl MultiJoin {
 
     /// Describes the join to the optimiser.
     fn graph(&self) -> JoinGraph {
-        /// An input is taken to have at least this many rows for each value of a column that is not its key. It may be a
-        /// stream, or a table that has yet to be filled.
+        /// An input is taken to have at least this many rows for each value of a column that is not its key. It may be
+        /// a stream, or a table that has yet to be filled.
         const LEAST_REPEATS: f64 = 1.5;
         let class = |members: &Vec<(usize, Expr)>| {
             let is_key = |(input, value): &&(usize, Expr)| self.inputs[*input].is_key(value);

@@ -104,7 +104,8 @@ pub fn chosen_keys(conditions: &[Expr], key: &[usize]) -> Option<(Vec<Row>, Vec<
 }
 
 impl Planner<'_> {
-    /// Returns the inequalities among a join's `conditions` by which it can leave pairs out. The left side has `width` columns.
+    /// Returns the inequalities among a join's `conditions` by which it can leave pairs out. The left side has `width`
+    /// columns.
     fn range_filter(
         &self,
         builder: &mut DataflowBuilder,

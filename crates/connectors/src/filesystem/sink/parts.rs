@@ -145,7 +145,8 @@ impl PartsSink {
         Ok(parts)
     }
 
-    /// Refuses a folder in which the new rows would stand beside earlier ones, unless that is what the user has asked for.
+    /// Refuses a folder in which the new rows would stand beside earlier ones, unless that is what the user has asked
+    /// for.
     fn check_folder(&self, existing: Existing) -> Result<()> {
         let path = &self.staging.path;
         let files = || self.staging.visible_files().map_err(|error| unwritable(path, error));

@@ -254,7 +254,8 @@ impl Sink for SingleFileSink {
 
 impl Drop for SingleFileSink {
     fn drop(&mut self) {
-        // The rows that a query has added before it failed stay, and compressed ones can only be read once they are ended.
+        // The rows that a query has added before it failed stay, and compressed ones can only be read once they are
+        // ended.
         if self.whole_bytes.is_some()
             && self.style.compression.is_some()
             && let Some(Err(error)) = self.encoder.take().map(Encoder::finish)

@@ -53,8 +53,8 @@ trait FileReader: Send {
     /// Leaves out the fields of ROW columns that a query does not use, if the format stores them apart.
     fn narrow(&mut self, _: &UsedFields, _: &TableColumns) {}
 
-    /// Leaves out the rows that cannot pass a predicate, as far as the file's statistics tell. The predicate is over the
-    /// table's columns, and `columns` are those of the file that will be decoded.
+    /// Leaves out the rows that cannot pass a predicate, as far as the file's statistics tell. The predicate is over
+    /// the table's columns, and `columns` are those of the file that will be decoded.
     fn prune(&mut self, _: &Predicate, _: &TableColumns, _columns: &[usize]) {}
 
     /// Returns the next rows, with the given columns of the file, which are in ascending order.

@@ -21,7 +21,8 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_REFERENCES: usize = 256;
 const MAX_CACHED: usize = 4096;
 
-/// The text of a schema, and the names and texts of the schemas that it refers to, each after its referenced dependencies.
+/// The text of a schema, and the names and texts of the schemas that it refers to, each after its referenced
+/// dependencies.
 pub struct RegisteredSchema {
     pub text: String,
     pub references: Vec<(String, String)>,

@@ -95,7 +95,7 @@ pub fn survey(
 /// Waits until a live input has a row, and then for a moment's silence.
 fn await_rows(input: &mut TextInput, declaration: &Declaration) -> Result<()> {
     const SILENCE: Duration = Duration::from_millis(50);
-    const PATIENCE: Duration = Duration::from_millis(500);
+    const LONGEST_WAIT: Duration = Duration::from_millis(500);
     let mut first_row = None;
     let mut last_byte = Instant::now();
     while !declaration.interrupt.load(Relaxed) {
@@ -106,7 +106,7 @@ fn await_rows(input: &mut TextInput, declaration: &Declaration) -> Result<()> {
         if lines >= 2 || (lines == 1 && head.trim_ascii_end().ends_with(b"}")) {
             first_row.get_or_insert_with(Instant::now);
         }
-        let settled = first_row.is_some_and(|at| last_byte.elapsed() > SILENCE || at.elapsed() > PATIENCE);
+        let settled = first_row.is_some_and(|at| last_byte.elapsed() > SILENCE || at.elapsed() > LONGEST_WAIT);
         if input.ended || lines > SAMPLE_ROWS || head.len() >= MAX_RECORD_BYTES || settled {
             return Ok(());
         }
@@ -120,8 +120,8 @@ fn await_rows(input: &mut TextInput, declaration: &Declaration) -> Result<()> {
 }
 
 impl TextSurvey {
-    /// Gives a query the sample's warnings. Returns the request that its partitions share, and how they read its columns
-    /// if that is settled yet.
+    /// Gives a query the sample's warnings. Returns the request that its partitions share, and how they read its
+    /// columns if that is settled yet.
     fn prepare(&self, request: &ScanRequest) -> Result<(Arc<ScanRequest>, Option<Arc<TextColumns>>)> {
         for warning in &self.warnings {
             (request.notify)(warning.clone());

@@ -88,12 +88,13 @@ impl LogState {
         self.generations[index + 1..].iter().any(|later| later.identity.bytes > 0 && !later.is_passed_over())
     }
 
-    /// Ends a log that has had no generation for some time. Returns `None` if it has one, and else whether it has ended.
+    /// Ends a log that has had no generation for some time. Returns `None` if it has one, and else whether it has
+    /// ended.
     pub fn expire(&mut self) -> Option<bool> {
         /// A name that is deleted and soon made again stays one partition, so the watermark waits for it.
-        const PATIENCE: Duration = Duration::from_secs(2);
+        const LONGEST_WAIT: Duration = Duration::from_secs(2);
         self.empty_since = self.generations.is_empty().then(|| self.empty_since.unwrap_or_else(Instant::now));
-        self.has_ended = self.empty_since?.elapsed() >= PATIENCE;
+        self.has_ended = self.empty_since?.elapsed() >= LONGEST_WAIT;
         if self.has_ended {
             self.wake();
         }

@@ -78,14 +78,14 @@ mod system {
             self.is_complete
         }
 
-        /// Waits for changes, for `patience` at most.
-        pub fn wait(&mut self, patience: Duration) -> Vec<Change> {
+        /// Waits for changes, for `longest_wait` at most.
+        pub fn wait(&mut self, longest_wait: Duration) -> Vec<Change> {
             const MOST_EVENTS: usize = 1 << 14;
             let Some(inotify) = &self.inotify else {
-                std::thread::sleep(patience);
+                std::thread::sleep(longest_wait);
                 return vec![];
             };
-            let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+            let timeout = PollTimeout::try_from(longest_wait).unwrap_or(PollTimeout::MAX);
             let _ = poll(&mut [PollFd::new(inotify.as_fd(), PollFlags::POLLIN)], timeout);
             let mut buffer = [MaybeUninit::uninit(); 16 << 10];
             let mut changes = vec![];
@@ -126,8 +126,8 @@ mod system {
             false
         }
 
-        pub fn wait(&mut self, patience: Duration) -> Vec<super::Change> {
-            std::thread::sleep(patience);
+        pub fn wait(&mut self, longest_wait: Duration) -> Vec<super::Change> {
+            std::thread::sleep(longest_wait);
             vec![]
         }
     }

@@ -110,8 +110,8 @@ impl Scan {
         Ok((named, rotated))
     }
 
-    /// Gives a new log the file under its name, if there is one, and the rotated files beside that. Of those, it reads the
-    /// ones that are in the table or have been written since `stopped_nanos`.
+    /// Gives a new log the file under its name, if there is one, and the rotated files beside that. Of those, it reads
+    /// the ones that are in the table or have been written since `stopped_nanos`.
     pub fn begin(&mut self, log: &Log, stopped_nanos: Option<i64>) -> io::Result<()> {
         let (state, (named, rotated)) = (&mut *log.state.lock(), self.family(log)?);
         if let Some(entry) = &named {
@@ -131,7 +131,8 @@ impl Scan {
     pub fn pass_over_older(&mut self, log: &Log) -> io::Result<()> {
         let state = &mut *log.state.lock();
         let current = state.generations.last().and_then(Generation::entry);
-        // An archive may be newer than the files after it. If it has a usual name, those before it are passed over below.
+        // An archive may be newer than the files after it. If it has a usual name, those before it are passed over
+        // below.
         let has_usual_name =
             |entry: &FileEntry| names::kinship(file_name(&entry.path), file_name(&log.path)) >= Some(Kinship::Numbered);
         state.since_nanos =
@@ -207,7 +208,8 @@ impl Scan {
         Ok(())
     }
 
-    /// Makes generations of some rotated files, all or none, from an index on. Copies of known generations are left out.
+    /// Makes generations of some rotated files, all or none, from an index on. Copies of known generations are left
+    /// out.
     fn insert_rotated(&mut self, state: &mut LogState, index: usize, mut entries: Vec<FileEntry>) -> io::Result<()> {
         entries.retain(|entry| entry.stamp.size_bytes > 0 && self.is_free(entry) && self.may_read(entry));
         entries.sort_by_cached_key(|entry| (entry.age(), entry.stamp.inode));

@@ -1,7 +1,8 @@
 //! Which files a path names, by the same rules on this machine and on S3.
 //!
-//! A path names what it matches, and all the data in the folders that it matches. Writers keep their unfinished files and
-//! their bookkeeping under names that start with `.` or `_`, such as `_temporary/` and `_SUCCESS`. Those are no data.
+//! A path names what it matches, and all the data in the folders that it matches. Writers keep their unfinished files
+//! and their bookkeeping under names that start with `.` or `_`, such as `_temporary/` and `_SUCCESS`. Those are no
+//! data.
 
 use std::fs;
 use std::io::ErrorKind;

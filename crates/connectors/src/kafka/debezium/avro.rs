@@ -24,7 +24,8 @@ pub struct AvroEvents {
     layout: Arc<MessageLayout>,
     /// The columns that are read, which include the key's, each with its position among the fields of the format.
     columns: Vec<(usize, AvroColumn)>,
-    /// The columns of the rows: those that are read, whether a row removes its key, and the columns that it leaves unchanged.
+    /// The columns of the rows: those that are read, whether a row removes its key, and the columns that it leaves
+    /// unchanged.
     fields: Vec<FieldRef>,
     /// The positions in `fields` of the key's columns, and of the requested ones.
     key: Vec<usize>,

@@ -135,8 +135,8 @@ impl JsonEvents {
         Image { members, positions: recent.positions.clone(), encoding }
     }
 
-    /// Returns the key that a tombstone removes, or else warns that it has none. A tombstone follows a delete event, and
-    /// is all that is left of it once the topic has been compacted.
+    /// Returns the key that a tombstone removes, or else warns that it has none. A tombstone follows a delete event,
+    /// and is all that is left of it once the topic has been compacted.
     pub fn tombstone(&self, message_key: &[u8]) -> Result<Option<Key>> {
         let mut recent = Recent::default();
         let key = self.open(message_key, &mut recent).and_then(|opened| {

@@ -1,8 +1,8 @@
 //! Finds the match that PostgreSQL would.
 //!
-//! Of the matches that start first, Perl, Java and the `regex` crate take the first that the pattern leads to. PostgreSQL
-//! takes the longest, or the shortest if the pattern's first quantifier is reluctant. Where those can differ, a second
-//! search from the same start settles the end.
+//! Of the matches that start first, Perl, Java and the `regex` crate take the first that the pattern leads to.
+//! PostgreSQL takes the longest, or the shortest if the pattern's first quantifier is reluctant. Where those can
+//! differ, a second search from the same start settles the end.
 
 use std::ops::Range;
 
@@ -82,7 +82,8 @@ impl Searcher {
         regex.search_half_with(cache, &Input::new(text).earliest(true)).is_some()
     }
 
-    /// Finds the first match from the byte `start` on, and moves `start` past it. An empty match moves it by a character.
+    /// Finds the first match from the byte `start` on, and moves `start` past it. An empty match moves it by a
+    /// character.
     #[inline]
     pub fn next_match(&mut self, text: &str, start: &mut usize) -> Option<Range<usize>> {
         if *start > text.len() {

@@ -255,7 +255,8 @@ impl Call {
 }
 
 impl<'a> Search<'a, '_> {
-    /// Converts the position of a character, counted from 1, to that of a byte. It is past the end if the text is too short.
+    /// Converts the position of a character, counted from 1, to that of a byte. It is past the end if the text is too
+    /// short.
     fn byte_offset(&self, start: i64) -> Result<usize> {
         if start == 1 {
             return Ok(0);
@@ -283,8 +284,8 @@ impl<'a> Search<'a, '_> {
         }))
     }
 
-    /// Replaces each match from the byte `start` on, or `only` the one with that index. Writes the result up to the end of
-    /// the last replacement, and returns the text after that.
+    /// Replaces each match from the byte `start` on, or `only` the one with that index. Writes the result up to the end
+    /// of the last replacement, and returns the text after that.
     fn replace(
         &mut self,
         mut start: usize,

@@ -97,8 +97,8 @@ fn push_literal(character: char, respelt: &mut String) {
     regex_syntax::escape_into(character.encode_utf8(&mut [0; 4]), respelt);
 }
 
-/// Respells what follows a `[`, up to its `]`. The `regex` crate would take `[`, `&&` and `~~` in there for operators, and
-/// its named classes know only ASCII.
+/// Respells what follows a `[`, up to its `]`. The `regex` crate would take `[`, `&&` and `~~` in there for operators,
+/// and its named classes know only ASCII.
 fn postgres_brackets(rest: &mut Peekable<Chars>, flags: &Flags, respelt: &mut String) -> Result<()> {
     respelt.push('[');
     if rest.next_if_eq(&'^').is_some() {

@@ -4,8 +4,8 @@ use arrow::datatypes::DataType;
 use tailrace_common::types;
 use tailrace_expr::{Expr, Kind, Op, ScalarValue};
 
-/// If a term equates an expression over the first `width` columns with one over the rest, returns the two. The second is
-/// renumbered from `width`.
+/// If a term equates an expression over the first `width` columns with one over the rest, returns the two. The second
+/// is renumbered from `width`.
 pub fn into_key(term: &Expr, width: usize) -> Option<(Expr, Expr)> {
     let (a, b) = term.as_equality()?;
     let reads_only = |expr: &Expr, left: bool| {
@@ -22,7 +22,8 @@ pub(crate) fn can_fail_past_widening(side: &Expr) -> bool {
     if side.kind == Kind::Op(Op::Cast) { side.args[0].can_fail() } else { side.can_fail() }
 }
 
-/// Returns terms that keep the same rows as `term`, and that are plain equalities if it only hides one. Those can be keys.
+/// Returns terms that keep the same rows as `term`, and that are plain equalities if it only hides one. Those can be
+/// keys.
 ///
 /// `a IS NOT DISTINCT FROM b` becomes two: both are NULL or neither is, and they are equal with a constant for NULL.
 pub fn as_equalities(term: Expr) -> Vec<Expr> {
@@ -32,7 +33,8 @@ pub fn as_equalities(term: Expr) -> Vec<Expr> {
     let is_variable = |side: &Expr| !side.columns().is_empty() && !side.is_volatile();
     let (equality, both_null) = match (&term.kind, &term.args[..]) {
         (Kind::Op(Op::Not), [Expr { kind: Kind::Op(Op::Not), args, .. }]) => return as_equalities(args[0].clone()),
-        // Types with no common one are compared in one that may not hold a value. Such a value equals none of the others.
+        // Types with no common one are compared in one that may not hold a value. Such a value equals none of the
+        // others.
         (Kind::Op(Op::Coalesce), [near, far]) if is_lossy_equality(near, far) => {
             return vec![equal(untimed(near.args[0].clone()), untimed(near.args[1].clone()))];
         }

@@ -1,7 +1,8 @@
 //! Range joins: finds the inequalities by which a join can search its build side in sorted order.
 //!
-//! A search only leaves out pairs that would fail one of those inequalities. The whole condition is still applied to the
-//! pairs that it finds, in the order in which it was written. So a range changes neither a join's rows nor their order.
+//! A search only leaves out pairs that would fail one of those inequalities. The whole condition is still applied to
+//! the pairs that it finds, in the order in which it was written. So a range changes neither a join's rows nor their
+//! order.
 
 use arrow::datatypes::DataType;
 use tailrace_common::types;
@@ -12,8 +13,8 @@ use crate::operators::node::{Node, Plan};
 
 /// An inequality `left op right` between the two sides of a join. Each value is over its own side's columns.
 ///
-/// A value may fail for a row that a guard would have stopped. Whoever evaluates one must then take the row to pass, and
-/// leave it to the whole condition to raise the error or not.
+/// A value may fail for a row that a guard would have stopped. Whoever evaluates one must then take the row to pass,
+/// and leave it to the whole condition to raise the error or not.
 #[derive(Clone, PartialEq)]
 pub struct RangeBound {
     /// The index of the term of the condition that this inequality is.
@@ -85,8 +86,8 @@ impl Plan {
         }
     }
 
-    /// Returns the terms that the rows of the first input must pass to be of use, given those `above` this plan. TRUE stands
-    /// in for a term that cannot be said of that input, since it may be the guard of a later one.
+    /// Returns the terms that the rows of the first input must pass to be of use, given those `above` this plan. TRUE
+    /// stands in for a term that cannot be said of that input, since it may be the guard of a later one.
     pub fn terms_for_input(&self, above: &[Expr]) -> Vec<Expr> {
         let moved = |position: &dyn Fn(usize) -> Option<usize>| {
             let term = |term: &Expr| match term.columns().into_iter().all(|column| position(column).is_some()) {

@@ -195,7 +195,8 @@ impl Draft {
                     .ok_or_else(|| bad_offset(text));
             }
             ty if is_number && let Some((_, scale)) = types::digits(ty) => {
-                // No value lies between two of the term's units, so a finer offset is rounded towards the frame's inside.
+                // No value lies between two of the term's units, so a finer offset is rounded towards the frame's
+                // inside.
                 const MORE_PLACES: u8 = 18;
                 let unit = 10u128.pow(MORE_PLACES.into());
                 let fine =

@@ -51,7 +51,8 @@ impl StatementParser<'_> {
         Ok(Statement::CopyTo(query, self.file()?))
     }
 
-    /// Returns true if brackets come next, and `TO STDOUT` after them. Such brackets may hold any statement that has rows.
+    /// Returns true if brackets come next, and `TO STDOUT` after them. Such brackets may hold any statement that has
+    /// rows.
     fn is_query_to_stdout(&self) -> bool {
         let token = |index: usize| self.parser.token_at(index);
         let mut depth = 0;

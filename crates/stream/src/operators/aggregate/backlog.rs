@@ -1,5 +1,5 @@
-//! Holds the groups that wait for their window outside the [`PaneSlider`](super::slide::Slide): large panes, and panes that
-//! have spilled.
+//! Holds the groups that wait for their window outside the [`PaneSlider`](super::slide::Slide): large panes, and panes
+//! that have spilled.
 //!
 //! A window that has too many keys for the cache, or for the memory limit, is merged here a bucket at a time. Only the
 //! panes that count in a later window are kept afterwards.

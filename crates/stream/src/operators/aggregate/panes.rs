@@ -129,7 +129,8 @@ impl Panes {
                 let simd = stage_context.simd;
                 for (chunk, rows) in chunks(batch.rows).enumerate() {
                     if !grouping.body.tests.is_empty() && variant.filter_order.prefetches {
-                        // A loop over scattered rows would stall on each, so the next chunk's rows are fetched meanwhile.
+                        // A loop over scattered rows would stall on each, so the next chunk's rows are fetched
+                        // meanwhile.
                         bound.prefetch(rows.end..rows.end + rows.len());
                     }
                     split(pane_finder.as_mut(), (chunk, &rows), &tests, batch, stage_context, |pane, selection| {

@@ -1,8 +1,8 @@
 //! Scheduling across several processes. Each reads its own partitions, and knows roughly where the others' stand.
 //!
-//! Only the leader ends an epoch. A follower that would end one sends a request, and seals when it hears that the leader
-//! has. The watermarks that close windows travel in the dataflow. The status of partitions is sent only for decisions
-//! that must look at them all, such as those on idle partitions.
+//! Only the leader ends an epoch. A follower that would end one sends a request, and seals when it hears that the
+//! leader has. The watermarks that close windows travel in the dataflow. The status of partitions is sent only for
+//! decisions that must look at them all, such as those on idle partitions.
 
 use std::collections::BTreeSet;
 use std::time::Instant;

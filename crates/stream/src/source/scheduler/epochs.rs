@@ -28,8 +28,8 @@ const EPOCH_TIME: Duration = Duration::from_millis(20);
 /// Sealing an epoch visits every partition, so an epoch may have one morsel for every so many partitions if that is
 /// more.
 const PARTITIONS_PER_MORSEL: usize = 128;
-/// For the same reason, an epoch may last this long for each partition if that is longer. Sealing then takes a fixed share
-/// of the time, however many partitions there are.
+/// For the same reason, an epoch may last this long for each partition if that is longer. Sealing then takes a fixed
+/// share of the time, however many partitions there are.
 const EPOCH_TIME_PER_PARTITION: Duration = Duration::from_micros(2);
 
 impl Scheduler {

@@ -15,7 +15,7 @@ use crate::source::partition::TrackedPartition;
 use crate::source::scan::Clock;
 
 /// How long a silent partition holds results back before the user is told.
-const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// The interval between searches for such a partition grows by this much with each partition.
 const SEARCH_TIME: Duration = Duration::from_micros(100);
 
@@ -40,7 +40,7 @@ impl Scheduler {
         let ahead = partitions.iter_mut().filter(timed).map(|partition| partition.watermark).max()?;
         let partition = partitions.iter_mut().filter(timed).min_by_key(|partition| partition.watermark)?;
         let holds_back =
-            partition.watermark < ahead && partition.silent.is_some_and(|(since, _)| since.elapsed() > PATIENCE);
+            partition.watermark < ahead && partition.silent.is_some_and(|(since, _)| since.elapsed() > LONGEST_WAIT);
         (holds_back && !std::mem::replace(&mut partition.reported, true)).then(|| partition.name.clone())
     }
 }
@@ -116,7 +116,8 @@ impl SchedulerState {
     /// comes with its clock, and the time since it was last moved.
     fn move_idle(&mut self, idle: &[(usize, &Clock, Duration)], context: &SchedulerContext) {
         let tick_nanos = |clock: &Clock| i128::from(types::tick_nanos(&clock.ty));
-        // No row may ever come to confirm a last jump. Once all partitions are idle it counts, unless it is in the future.
+        // No row may ever come to confirm a last jump. Once all partitions are idle it counts, unless it is in the
+        // future.
         let tomorrow_nanos = i128::from(now()) * 1000 + DAY_NANOS;
         let all_are_idle = !self.partitions.iter().any(is_active);
         for (index, clock, _) in idle.iter().filter(|_| all_are_idle) {

@@ -65,7 +65,8 @@ pub struct ViewIngestion {
 }
 
 impl ViewIngestion {
-    /// Starts the job whose outputs are `feeds`. `bound` are their plans as a job can run them, and `launch` runs those.
+    /// Starts the job whose outputs are `feeds`. `bound` are their plans as a job can run them, and `launch` runs
+    /// those.
     pub fn start(
         arrangement: &Arc<Arrangement>,
         feeds: &[Feed],

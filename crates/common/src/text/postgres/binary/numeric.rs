@@ -73,8 +73,8 @@ impl<'a> Numeric<'a> {
         }
     }
 
-    /// Returns the value as a plain decimal, unless that is longer than any DECIMAL and any DOUBLE. A few bytes can stand
-    /// for a hundred thousand digits.
+    /// Returns the value as a plain decimal, unless that is longer than any DECIMAL and any DOUBLE. A few bytes can
+    /// stand for a hundred thousand digits.
     pub(super) fn to_text(self) -> Option<String> {
         const MAX_GROUPS: i32 = 100;
         let Numeric { sign, weight, scale, groups } = self;

@@ -12,8 +12,8 @@ use tailrace_common::types;
 use crate::formats::columnar::convert::{Conversion, Packed};
 use crate::formats::infer::Hints;
 
-/// What is known of a column's values in each of some consecutive *zones*, which are row groups or pages. A NULL in any of
-/// the arrays means that nothing is known.
+/// What is known of a column's values in each of some consecutive *zones*, which are row groups or pages. A NULL in any
+/// of the arrays means that nothing is known.
 pub struct Bounds {
     /// The number of rows in each zone.
     pub rows: Vec<usize>,
@@ -66,7 +66,8 @@ fn keeps_order(from: &DataType, to: &DataType) -> bool {
 }
 
 impl<'a> OrderedColumn<'a> {
-    /// Takes the column at `position` in `schema`, which is read as `ty`. Returns `None` if its statistics are of no use.
+    /// Takes the column at `position` in `schema`, which is read as `ty`. Returns `None` if its statistics are of no
+    /// use.
     pub fn new(
         metadata: &'a ParquetMetaData,
         schema: &'a Schema,
@@ -98,7 +99,8 @@ impl<'a> OrderedColumn<'a> {
         let is_deprecated = chunk.statistics().is_some_and(|statistics| statistics.is_min_max_deprecated());
         match file.column_order(self.leaf) {
             ColumnOrder::UNKNOWN => false,
-            // Signed numbers have always been compared rightly. The deprecated bounds compare everything else as signed too.
+            // Signed numbers have always been compared rightly. The deprecated bounds compare everything else as signed
+            // too.
             _ if is_signed && !is_bytes => true,
             _ if is_deprecated => false,
             // Of the writers that declare no order, some compared unsigned numbers and long decimals wrongly.
@@ -108,7 +110,8 @@ impl<'a> OrderedColumn<'a> {
         }
     }
 
-    /// Converts bounds as the column's values are converted. A bound that does not fit the table's type becomes unknown.
+    /// Converts bounds as the column's values are converted. A bound that does not fit the table's type becomes
+    /// unknown.
     fn converted(&self, bounds: &ArrayRef) -> Option<ArrayRef> {
         Conversion::new(&Spelling::default(), self.hints, false).convert(bounds, &self.stored, self.ty).ok()
     }

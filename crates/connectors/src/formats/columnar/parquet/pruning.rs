@@ -1,5 +1,5 @@
-//! Finds the rows of a Parquet file that may pass a predicate: first by the statistics of its row groups, and then by the
-//! page index of the row groups that are left.
+//! Finds the rows of a Parquet file that may pass a predicate: first by the statistics of its row groups, and then by
+//! the page index of the row groups that are left.
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
@@ -96,8 +96,8 @@ impl TableColumns<'_> {
     }
 }
 
-/// Reads the bounds of the pages of some leaves, and the locations of the pages that are decoded. A file whose index cannot
-/// be read is read without it.
+/// Reads the bounds of the pages of some leaves, and the locations of the pages that are decoded. A file whose index
+/// cannot be read is read without it.
 fn with_page_index(
     file: &impl ChunkReader,
     metadata: &ParquetMetaData,
@@ -143,7 +143,8 @@ fn coalesce(ranges: impl Iterator<Item = Range<usize>>, least_gap: usize) -> Vec
     joined
 }
 
-/// Selects, of `length` positions, those that may pass a predicate. `of_zones` selects the positions of a column's zones.
+/// Selects, of `length` positions, those that may pass a predicate. `of_zones` selects the positions of a column's
+/// zones.
 fn select(
     predicate: &Predicate,
     bounds: &HashMap<usize, Bounds>,

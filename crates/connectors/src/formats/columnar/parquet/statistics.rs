@@ -45,8 +45,8 @@ pub fn estimate(file: &File, metadata: &ParquetMetaData, schema: &Schema, table:
     Statistics { is_exact: true, ..Statistics::combine(&parts, rows, table.fields.len()) }
 }
 
-/// Returns the number of distinct values in a column chunk. Few writers record that, so for the first row group of a local
-/// file the size of a small dictionary stands in.
+/// Returns the number of distinct values in a column chunk. Few writers record that, so for the first row group of a
+/// local file the size of a small dictionary stands in.
 fn distinct_count(file: &File, metadata: &ParquetMetaData, group: usize, leaf: usize) -> Option<u64> {
     let chunk = metadata.row_group(group).column(leaf);
     let recorded = chunk.statistics().and_then(|statistics| statistics.distinct_count_opt());

@@ -1,7 +1,8 @@
 //! Converts decoded Avro values to the type that their column is declared with.
 //!
 //! Values of the column's own kind are converted as whole arrays, and mostly need no copy. Any others, such as a map in
-//! a TEXT column, are converted by the rules of JSON. So is a batch with a value that does not fit, which finds its row.
+//! a TEXT column, are converted by the rules of JSON. So is a batch with a value that does not fit, which finds its
+//! row.
 
 use std::sync::Arc;
 
@@ -66,8 +67,8 @@ impl AvroColumn {
         })
     }
 
-    /// Returns what the values stand for: their logical type, or else their encoding by Kafka Connect. Plain numbers in a
-    /// column of timestamps have the unit that its first values were found to have.
+    /// Returns what the values stand for: their logical type, or else their encoding by Kafka Connect. Plain numbers in
+    /// a column of timestamps have the unit that its first values were found to have.
     fn meaning(&self, values: &Values) -> Option<Logical> {
         let timestamp = |unit_nanos| Logical::Timestamp { unit_nanos, is_utc: true };
         values.ty.logical.or_else(|| match values.ty.connect.as_ref().filter(|_| self.connect.is_some()) {
@@ -116,7 +117,8 @@ impl AvroColumn {
             (Kind::Record(_), Struct(fields)) => {
                 let is_null = is_null(array).ok()?;
                 let column = |(matched, field): (Result<Option<Values>>, &FieldRef)| match matched.ok()? {
-                    // The library gives the fields of a NULL record zeros. A union cannot take NULLs, but is refused anyway.
+                    // The library gives the fields of a NULL record zeros. A union cannot take NULLs, but is refused
+                    // anyway.
                     Some(Values { ty, .. }) if matches!(ty.kind, Kind::Union(_)) => None,
                     Some(Values { array, ty }) => {
                         self.convert_array(&Values::new(nullif(&array, &is_null).ok()?, ty), field.data_type())

@@ -116,7 +116,8 @@ impl Dialect {
         self.split_record::<false>(bytes, at, cells)
     }
 
-    /// Splits the first record into `cells` verbatim. Each cell includes its quotes, and counts as escaped if it has any.
+    /// Splits the first record into `cells` verbatim. Each cell includes its quotes, and counts as escaped if it has
+    /// any.
     pub fn split_verbatim(&self, bytes: &[u8], cells: &mut Vec<Cell>) -> Record {
         self.split_record::<true>(bytes, 0, cells)
     }
@@ -165,8 +166,8 @@ impl Dialect {
         (is_spaced || memchr::memchr_iter(self.delimiter, line).count() + 1 < self.least_data_cells).then_some(record)
     }
 
-    /// Returns the position of the quote that closes the one at `open`, or else the end, and whether there is an escape or a
-    /// doubled quote between them.
+    /// Returns the position of the quote that closes the one at `open`, or else the end, and whether there is an escape
+    /// or a doubled quote between them.
     #[inline(always)]
     fn closing_quote(&self, bytes: &[u8], open: usize, quote: u8, record: &mut Record) -> (usize, bool) {
         let mut at = open + 1;
