@@ -136,3 +136,18 @@ def test_a_streams_outer_join_calls_a_function_of_both_sides(tailrace):
         SELECT url, label FROM visits v LEFT JOIN 'patterns.csv' p ON v.k = p.k AND url LIKE pattern LIMIT 5"""
     )
     assert sorted(lines) == ["/az,A", "/az,Z", "/b,", "/bb,B", "/x,"]
+
+
+def test_a_join_that_may_be_many_to_many_is_no_build_side(shop):
+    rows = "SELECT range AS id, range % 3 * 1000000007 AS h, 'tag ' || range AS tag FROM range(3000)"
+    shop.duckdb.execute(f"COPY ({rows}) TO '{shop.tailrace.folder}/x.parquet' (DICTIONARY_SIZE_LIMIT 0)")
+    query = """SELECT count(*), sum(x.id + y.id) > 0 FROM sales JOIN 'x.parquet' x ON s = x.id
+        JOIN 'x.parquet' y ON x.h = y.h WHERE y.tag LIKE 't%'"""
+    assert shop.tailrace.lines(shop.declarations + query, "--set", "memory_limit=20MB") == ["3000000,true"]
+
+
+def test_long_text_is_streamed_whatever_its_filter_is_expected_to_keep(shop):
+    rows = "SELECT range AS id, repeat(md5(range::TEXT), 100) || 'y' AS body FROM range(12000)"
+    shop.duckdb.execute(f"COPY ({rows}) TO '{shop.tailrace.folder}/wide.parquet'")
+    query = "SELECT max(length(body)) FROM 'wide.parquet' JOIN users ON id = u WHERE body LIKE '%y' AND body > '0'"
+    assert shop.streamed(query, "--set", "memory_limit=50MB") == ["wide.parquet"]

@@ -291,7 +291,7 @@ def test_functions_work_in_any_query(db):
         (lambda n: 1 / 0, "ZeroDivisionError"),
         (lambda n: [], "0 values"),
         (lambda n: [1.7] * len(n), "fraction"),
-        (lambda n: ["x"] * len(n), "x"),
+        (lambda n: ["x"] * len(n), "TEXT does not fit INT"),
     ],
 )
 def test_a_function_that_fails_says_why(db, function, words):

@@ -29,6 +29,8 @@ pub struct KeyClass {
     pub inputs: Vec<usize>,
     /// How many distinct values they have between them.
     pub domain: f64,
+    /// Whether nothing is known of the values, so that there may be far fewer.
+    pub is_guess: bool,
 }
 
 /// An order of hash joins.
@@ -55,6 +57,8 @@ struct Partial {
     /// One bit for each input.
     inputs: u32,
     rows: f64,
+    /// The rows that there may be at worst. See [`JoinGraph::most_rows`].
+    most_rows: f64,
     row_bytes: f64,
     cost: f64,
 }
@@ -66,6 +70,21 @@ impl JoinGraph {
     /// Returns how many rows of `input` are expected to match one row of the join of the inputs `known`.
     pub fn matches(&self, known: &[usize], input: usize) -> f64 {
         self.inputs[input].rows * self.selectivity(|other| known.contains(&other), |other| other == input).0
+    }
+
+    /// Returns the rows that the join of the first two inputs gives if no filter drops any, and guessed keys match all
+    /// pairs.
+    pub(crate) fn most_rows(&self) -> f64 {
+        let pairs = self.inputs[0].unfiltered_rows * self.inputs[1].unfiltered_rows;
+        pairs * self.greatest_share(|input| input == 0, |input| input == 1)
+    }
+
+    /// Returns the share of all pairs of rows of two sets of inputs that may match at worst.
+    fn greatest_share(&self, is_left: impl Fn(usize) -> bool, is_right: impl Fn(usize) -> bool) -> f64 {
+        let spans =
+            |class: &&KeyClass| class.inputs.iter().any(|i| is_left(*i)) && class.inputs.iter().any(|i| is_right(*i));
+        let known = self.classes.iter().filter(spans).filter(|class| !class.is_guess);
+        1.0 / known.map(|class| class.domain).fold(1.0, f64::max)
     }
 
     /// Returns an order that begins with `start`, in which each next input is the one with the fewest matches. An input
@@ -116,7 +135,14 @@ impl JoinGraph {
 
     /// Returns the cheapest tree in which every join has a key, or has one of `single_rows` as its build side. If
     /// `probe` is given, that input is in no build side. There is no tree if the keys do not connect the inputs.
-    pub(crate) fn best_tree(&self, probe: Option<usize>, single_rows: &[usize]) -> Option<JoinTree> {
+    ///
+    /// The result of a join becomes a build side only if `fits` holds for its rows at worst, and for the bytes of each.
+    pub(crate) fn best_tree(
+        &self,
+        probe: Option<usize>,
+        single_rows: &[usize],
+        fits: impl Fn(f64, f64) -> bool,
+    ) -> Option<JoinTree> {
         /// Every tree over this many parts is tried, which takes about a millisecond.
         const MOST_PARTS: usize = 9;
         let join = |left: &Partial, right: &Partial| {
@@ -124,10 +150,18 @@ impl JoinGraph {
             let (share, has_key) = self.selectivity(|input| has(left, input), |input| has(right, input));
             let is_single_row = single_rows.iter().any(|input| right.inputs == 1 << input);
             let is_allowed = (has_key || is_single_row) && !probe.is_some_and(|probe| has(right, probe));
-            is_allowed.then(|| left.join(right, share))
+            let may_build = right.inputs.is_power_of_two() || fits(right.most_rows, right.row_bytes);
+            let greatest_share = || self.greatest_share(|input| has(left, input), |input| has(right, input));
+            (is_allowed && may_build).then(|| left.join(right, share, greatest_share()))
         };
         let part = |(index, input): (usize, &JoinInput)| {
-            let partial = Partial { inputs: 1 << index, rows: input.rows, row_bytes: input.row_bytes, cost: 0.0 };
+            let partial = Partial {
+                inputs: 1 << index,
+                rows: input.rows,
+                most_rows: input.unfiltered_rows,
+                row_bytes: input.row_bytes,
+                cost: 0.0,
+            };
             (partial, JoinTree::Input(index))
         };
         let mut parts = Vec::from_iter(self.inputs.iter().enumerate().map(part));
@@ -165,8 +199,8 @@ impl JoinGraph {
 }
 
 impl Partial {
-    /// Probes a hash table of `build` with these rows, where `share` of all pairs match.
-    fn join(&self, build: &Partial, share: f64) -> Partial {
+    /// Probes a hash table of `build` with these rows, where `share` of all pairs match, or `greatest_share` at worst.
+    fn join(&self, build: &Partial, share: f64, greatest_share: f64) -> Partial {
         /// A table of so many rows has left the processor's cache, which doubles the cost of a probe.
         const CACHED_ROWS: f64 = 200_000.0;
         const INSERT_COST: f64 = 6.0;
@@ -177,6 +211,7 @@ impl Partial {
         Partial {
             inputs: self.inputs | build.inputs,
             rows,
+            most_rows: self.most_rows * build.most_rows * greatest_share,
             row_bytes: self.row_bytes + build.row_bytes,
             cost: self.cost + build.cost + probing + building + rows / 2.0,
         }
@@ -194,7 +229,7 @@ mod tests {
         JoinGraph {
             inputs: dimensions.chain([input(1e7, 1e7)]).collect(),
             classes: (0..kept.len())
-                .map(|index| KeyClass { inputs: vec![index, kept.len()], domain: 1000.0 })
+                .map(|index| KeyClass { inputs: vec![index, kept.len()], domain: 1000.0, is_guess: false })
                 .collect(),
             conditions: vec![],
         }
@@ -203,14 +238,14 @@ mod tests {
     #[test]
     fn the_fact_table_meets_the_most_selective_dimension_first() {
         let graph = star(&[1.0, 0.01, 0.5]);
-        assert_eq!(graph.best_tree(None, &[]).unwrap().inputs(), [3, 1, 2, 0]);
+        assert_eq!(graph.best_tree(None, &[], |_, _| true).unwrap().inputs(), [3, 1, 2, 0]);
         assert_eq!(graph.path(3, |_, _| true).unwrap(), [3, 1, 2, 0]);
-        assert_eq!(graph.best_tree(Some(0), &[]).unwrap().inputs()[0], 0);
+        assert_eq!(graph.best_tree(Some(0), &[], |_, _| true).unwrap().inputs()[0], 0);
     }
 
     #[test]
     fn many_inputs_are_each_joined_once() {
-        let mut inputs = star(&[0.5; 31]).best_tree(None, &[]).unwrap().inputs();
+        let mut inputs = star(&[0.9; 31]).best_tree(None, &[], |_, _| true).unwrap().inputs();
         assert_eq!(inputs[0], 31);
         inputs.sort_unstable();
         assert_eq!(inputs, Vec::from_iter(0..32));
@@ -220,7 +255,7 @@ mod tests {
     fn only_a_single_row_is_joined_without_a_key() {
         let mut graph = star(&[1.0, 0.001]);
         graph.classes.pop();
-        assert_eq!(graph.best_tree(None, &[]), None);
-        assert!(graph.best_tree(None, &[1]).is_some());
+        assert_eq!(graph.best_tree(None, &[], |_, _| true), None);
+        assert!(graph.best_tree(None, &[1], |_, _| true).is_some());
     }
 }

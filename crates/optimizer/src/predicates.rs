@@ -2,13 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, TimeUnit};
 use tailrace_common::types::{self, DAY_NANOS};
 use tailrace_expr::{Expr, Kind, Op, ScalarValue};
 
 /// Returns true if a condition may be tested earlier than it is written, on rows that would never have reached it.
 pub fn is_movable(condition: &Expr) -> bool {
-    condition.is_safe() && !condition.reads_clock()
+    // `is_safe` passes a constant, which fails for every row if it does for one, and a conversion of a date. But no row
+    // may reach the constant, and nanoseconds end in 2262, where a date such as 9999-12-31 often stands for "never".
+    let may_fail = |part: &Expr| match (&part.kind, &part.ty) {
+        (Kind::Op(Op::Divide | Op::Remainder), ty) => !ty.is_floating(),
+        (Kind::Op(Op::Cast), DataType::Timestamp(TimeUnit::Nanosecond, _)) => part.args[0].ty == DataType::Date32,
+        _ => false,
+    };
+    condition.is_safe() && !condition.reads_clock() && !condition.any(&mut |part| may_fail(part))
 }
 
 /// Returns the terms of a condition in their simplest form, and in the order in which they are tested.

@@ -25,7 +25,8 @@ const ARRAY_LENGTH: f64 = 4.0;
 #[derive(Clone)]
 pub struct Estimate {
     pub rows: f64,
-    /// The rows that it would give if no filter dropped any.
+    /// The rows that it would give if no filter dropped any, and each join on keys of which nothing is known matched
+    /// all pairs.
     pub unfiltered_rows: f64,
     pub columns: Vec<ColumnEstimate>,
 }
@@ -40,17 +41,40 @@ pub struct ColumnEstimate {
     /// The least and the greatest value, of a number, a date or a time.
     pub range: Option<(f64, f64)>,
     pub null_fraction: f64,
+    /// Whether its values are likely to be spread as `domain` says, although that was not measured. That holds for the
+    /// keys of groups, and for integers that have about as many possible values as rows.
+    pub is_key_like: bool,
+    /// The mean length of its values, if those have no fixed one and the source knows it.
+    pub text_bytes: Option<f64>,
 }
 
 impl ColumnEstimate {
     /// A column of which only the number of rows is known.
     fn unknown(rows: f64) -> ColumnEstimate {
-        ColumnEstimate { domain: rows.max(1.0), is_measured: false, range: None, null_fraction: 0.05 }
+        ColumnEstimate {
+            domain: rows.max(1.0),
+            is_measured: false,
+            range: None,
+            null_fraction: 0.05,
+            is_key_like: false,
+            text_bytes: None,
+        }
+    }
+
+    /// Returns the bytes that one of its values, of this type, takes in memory.
+    pub fn bytes(&self, ty: &DataType) -> f64 {
+        const USUAL_TEXT_BYTES: f64 = 48.0;
+        match ty.primitive_width() {
+            Some(bytes) => bytes as f64,
+            None if *ty == DataType::Boolean => 1.0,
+            None => self.text_bytes.unwrap_or(0.0).max(USUAL_TEXT_BYTES),
+        }
     }
 
     fn from_statistics(statistics: &ColumnStatistics, ty: &DataType, rows: f64) -> ColumnEstimate {
         let mut column = ColumnEstimate::unknown(rows);
         column.range = statistics.min.as_ref().and_then(number).zip(statistics.max.as_ref().and_then(number));
+        column.text_bytes = statistics.value_bytes.map(|bytes| bytes as f64);
         if let Some(nulls) = statistics.null_count {
             column.null_fraction = (nulls as f64 / rows).min(1.0);
         }
@@ -61,19 +85,21 @@ impl ColumnEstimate {
             // With several rows for each possible value, nearly all of those occur.
             column.domain = column.domain.min(high - low + 1.0).max(1.0);
             column.is_measured = column.domain * 2.0 <= rows;
+            column.is_key_like = high - low <= 8.0 * rows;
         }
         column
     }
 }
 
-/// Returns how many distinct values there are among some columns that a join equates.
-pub fn shared_domain(members: &[ColumnEstimate]) -> f64 {
+/// Describes some values that a join equates, one from each of `inputs`.
+pub fn key_class(inputs: Vec<usize>, members: &[ColumnEstimate]) -> KeyClass {
     /// Where nothing is measured, the smaller side's values are taken to repeat this often, so that known keys come
     /// first.
     const UNKNOWN_REPEATS: f64 = 1.5;
     let least = members.iter().map(|member| member.domain).fold(f64::INFINITY, f64::min);
     let measured = members.iter().filter(|member| member.is_measured).map(|member| member.domain).reduce(f64::max);
-    measured.unwrap_or(least / UNKNOWN_REPEATS).max(1.0)
+    let is_guess = measured.is_none() && !members.iter().any(|member| member.is_key_like);
+    KeyClass { inputs, domain: measured.unwrap_or(least / UNKNOWN_REPEATS).max(1.0), is_guess }
 }
 
 impl Estimate {
@@ -93,10 +119,15 @@ impl Estimate {
             Node::Join(join) => Estimate::of_join(&inputs, join.keys[0].iter().zip(&join.keys[1]), join.kind),
             Node::Aggregate(aggregate) if aggregate.windows.is_none() => inputs[0].grouped(&aggregate.keys),
             Node::Aggregate(_) | Node::Counts(..) => Estimate::of_rows(inputs[0].rows / 2.0),
-            Node::Union => Estimate {
-                rows: inputs.iter().map(|input| input.rows).sum(),
-                ..Estimate::of_rows(inputs.iter().map(|input| input.unfiltered_rows).sum())
-            },
+            Node::Union => {
+                let unfiltered_rows = inputs.iter().map(|input| input.unfiltered_rows).sum();
+                let column = |at: usize| ColumnEstimate {
+                    text_bytes: inputs.iter().filter_map(|input| input.columns[at].text_bytes).reduce(f64::max),
+                    ..ColumnEstimate::unknown(unfiltered_rows)
+                };
+                let columns = (0..plan.columns.len()).map(column).collect();
+                Estimate { rows: inputs.iter().map(|input| input.rows).sum(), unfiltered_rows, columns }
+            }
             Node::Sort(sort) => {
                 let limit = sort.limit.map_or(f64::INFINITY, |limit| limit as f64);
                 let input = inputs.remove(0);
@@ -139,7 +170,7 @@ impl Estimate {
 
     fn of_join<'a>(sides: &[Estimate], keys: impl Iterator<Item = (&'a Expr, &'a Expr)>, kind: JoinKind) -> Estimate {
         let (left, right) = (&sides[0], &sides[1]);
-        let class = |(a, b)| KeyClass { inputs: vec![0, 1], domain: shared_domain(&[left.value(a), right.value(b)]) };
+        let class = |(a, b)| key_class(vec![0, 1], &[left.value(a), right.value(b)]);
         let inputs = sides.iter().map(|side| side.join_input(0.0)).collect();
         let graph = JoinGraph { inputs, classes: keys.map(class).collect(), conditions: vec![] };
         let matches = graph.matches(&[0], 1);
@@ -157,12 +188,16 @@ impl Estimate {
             false => *column,
         };
         let columns = left.columns.iter().copied().chain(right.columns.iter().map(padded)).collect();
-        Estimate { rows, unfiltered_rows: left.unfiltered_rows.max(right.unfiltered_rows).max(rows), columns }
+        Estimate {
+            rows,
+            unfiltered_rows: graph.most_rows().max(left.unfiltered_rows).max(right.unfiltered_rows),
+            columns,
+        }
     }
 
     /// Returns what is expected of the groups of these rows.
     pub fn grouped(&self, keys: &[Expr]) -> Estimate {
-        let columns = Vec::from_iter(keys.iter().map(|key| self.value(key)));
+        let columns = Vec::from_iter(keys.iter().map(|key| ColumnEstimate { is_key_like: true, ..self.value(key) }));
         let combinations: f64 = columns.iter().map(|column| column.domain).product();
         // Nobody groups by a unique key, so a group has two rows at least.
         let groups = |rows: f64| combinations.min(rows / 2.0).max(1.0);
@@ -175,16 +210,16 @@ impl Estimate {
             return self.columns[column];
         }
         let domain = expr.columns().into_iter().map(|column| self.columns[column].domain).fold(1.0, f64::max);
-        ColumnEstimate::unknown(if expr.ty == DataType::Boolean { domain.min(2.0) } else { domain })
+        let text_bytes =
+            expr.columns().into_iter().filter_map(|column| self.columns[column].text_bytes).reduce(f64::max);
+        ColumnEstimate {
+            text_bytes,
+            ..ColumnEstimate::unknown(if expr.ty == DataType::Boolean { domain.min(2.0) } else { domain })
+        }
     }
 
     /// Describes these rows as an input of a join that passes on so many bytes of each.
     pub fn join_input(&self, row_bytes: f64) -> JoinInput {
         JoinInput { rows: self.rows, unfiltered_rows: self.unfiltered_rows, row_bytes }
     }
-}
-
-/// Returns a guess at the bytes that a value of a type takes in memory.
-pub fn value_bytes(ty: &DataType) -> f64 {
-    ty.primitive_width().map_or(if *ty == DataType::Boolean { 1.0 } else { 48.0 }, |bytes| bytes as f64)
 }

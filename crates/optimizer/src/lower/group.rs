@@ -24,8 +24,13 @@ impl Lowering<'_> {
         let Some(domain) = aggregate.keys.is_empty().then(|| self.domain()).flatten() else { return Ok(groups) };
         // An aggregate with no keys has a row for every outer row, also for one that has no input rows.
         let (outer, width) = (domain.columns.len(), aggregate.calls.len());
-        let correlation =
-            |at: usize| same(domain.column(at), groups.column(width + at).renumber(|column| outer + column));
+        let correlation = |at: usize| {
+            same(
+                domain.column(at),
+                groups.column(width + at).renumber(|column| outer + column),
+                self.settings.is_legacy(),
+            )
+        };
         let condition = Expr::connect(Op::And, (0..outer).map(correlation).collect::<Result<Vec<_>>>()?);
         let joined = domain.join(groups, JoinKind::Left, condition, &[], self.settings)?;
         let results = joined

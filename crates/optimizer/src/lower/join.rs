@@ -2,13 +2,19 @@
 
 use tailrace_common::{Error, Result};
 use tailrace_expr::{Expr, Kind, Op, functions};
-use tailrace_plan::join::JoinKind;
+use tailrace_plan::join::{JoinKind, into_key};
 use tailrace_plan::logical::{ColumnId, Join, Operator, Pairing, Relation, SetOperation, Subquery, Test};
 use tailrace_plan::node::{MAX_NODES, Plan};
 
 use super::order::Tables;
 use super::subquery::{call, same};
 use super::{Layout, Lowering, guards};
+
+/// Returns true if an expression only adds, subtracts and multiplies values that cannot fail.
+fn fails_only_by_overflow(expr: &Expr) -> bool {
+    let is_arithmetic = matches!(expr.kind, Kind::Op(Op::Add | Op::Subtract | Op::Multiply | Op::Negate));
+    expr.is_safe() || ((is_arithmetic || expr.unwidened() != expr) && expr.args.iter().all(fails_only_by_overflow))
+}
 
 impl Layout<'_> {
     fn all(&self, terms: &[&Expr]) -> Result<Expr> {
@@ -115,7 +121,11 @@ impl<'a> Lowering<'a> {
         };
         let Some((used, values)): Option<(Vec<usize>, Vec<_>)> = (width..both.len()).map(equated).collect() else {
             let domain = self.domain().ok_or_else(|| Error::internal("a subquery has no domain"))?;
-            return rows.join(domain, JoinKind::Inner, Expr::literal(true), &[], self.settings);
+            // Without its keys this join would pair every row with every row. No one guards a sum against overflow.
+            let is_key = |term: &Expr| into_key(term, width).is_some() && term.args.iter().all(fails_only_by_overflow);
+            let keys = terms.iter().filter_map(|term| layout.place(term).ok());
+            let keys = keys.filter(|term| is_key(term) && !term.is_safe() && !self.settings.is_legacy());
+            return rows.join(domain, JoinKind::Inner, Expr::connect(Op::And, keys), &[], self.settings);
         };
         *terms = (0..).zip(terms.iter()).filter(|(at, _)| !used.contains(at)).map(|(_, term)| *term).collect();
         let present = Expr::connect(Op::And, values.iter().map(|(_, value)| value.clone().is_null().negated()));
@@ -177,7 +187,11 @@ impl<'a> Lowering<'a> {
                 .map(|id| (id, theirs.values[&id].renumber(|column| width + column)));
             layout.values.extend(values);
             let correlation = |at: usize| {
-                same(left.column(left_width + at), right.column(added + at).renumber(|column| width + column))
+                same(
+                    left.column(left_width + at),
+                    right.column(added + at).renumber(|column| width + column),
+                    self.settings.is_legacy(),
+                )
             };
             let conditions = (0..outer).map(correlation).collect::<Result<_>>()?;
             (right, conditions)

@@ -84,9 +84,14 @@ impl Lowering<'_> {
         let localized =
             |expr: &Expr| expr.renumber(|column| column - owners.partition_point(|owner| *owner < owners[column]));
         let leaves_of = |expr: &Expr| BTreeSet::from_iter(expr.columns().into_iter().map(|column| owners[column]));
-        let with_keys = |term: Expr| match leaves_of(&term).len() > 1 && !self.settings.is_legacy() {
+        let with_keys = |term: Expr| match leaves_of(&term).len() > 1 && term.is_safe() && !self.settings.is_legacy() {
             true => as_equalities(term),
             false => vec![term],
+        };
+        // A column that can fail is computed where a term first reads it, so such a term stays behind its guards.
+        let fallible = Vec::from_iter(leaves.iter().flatten().map(Plan::fallible_columns));
+        let reads_fallible = |term: &Expr, leaf: usize| {
+            !self.settings.is_legacy() && localized(term).columns().iter().any(|column| fallible[leaf].contains(column))
         };
         let mut terms: Vec<Expr> = vec![];
         for term in self
@@ -97,7 +102,7 @@ impl Lowering<'_> {
             .flat_map(with_keys)
         {
             match Vec::from_iter(leaves_of(&term))[..] {
-                [leaf] if term.is_safe() => {
+                [leaf] if term.is_safe() && !reads_fallible(&term, leaf) => {
                     leaves[leaf] = leaves[leaf].take().map(|rows| rows.filter(localized(&term))).transpose()?
                 }
                 _ => terms.push(term),

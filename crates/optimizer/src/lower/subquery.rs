@@ -11,7 +11,7 @@ use tailrace_common::{Error, Result, types};
 use tailrace_expr::aggregate::Call;
 use tailrace_expr::functions::array;
 use tailrace_expr::functions::order::Packing;
-use tailrace_expr::{Expr, Op, Purity, kernel};
+use tailrace_expr::{Expr, Op, Purity, SortKey, kernel};
 use tailrace_plan::join::JoinKind;
 use tailrace_plan::logical::{ColumnId, Definitions, Operator, Relation, Subquery, Test};
 use tailrace_plan::node::Plan;
@@ -40,6 +40,7 @@ pub struct Correlation {
     /// How many columns of the domain stand at the end of each result.
     width: usize,
     is_read: bool,
+    is_legacy: bool,
 }
 
 impl Correlation {
@@ -48,7 +49,7 @@ impl Correlation {
         let equal = |(column, position): (usize, &usize)| {
             let left = carried(rows.column(*position))?;
             let right = results.column(column).renumber(|column| rows.columns.len() + column);
-            if self.is_read { same(left, right) } else { Expr::binary(Op::Equal, left, right) }
+            if self.is_read { same(left, right, self.is_legacy) } else { Expr::binary(Op::Equal, left, right) }
         };
         (results.columns.len() - self.width..).zip(&self.positions).map(equal).collect()
     }
@@ -63,9 +64,16 @@ pub fn call(name: &str, arg: Expr) -> Call {
     Call { name: name.into(), args: vec![arg], ..Call::default() }
 }
 
-/// Returns an equality that can be the key of a join, and by which NULL matches NULL.
-pub fn same(left: Expr, right: Expr) -> Result<Expr> {
-    Expr::binary(Op::Equal, Packing::new(&[], left)?.packed, Packing::new(&[], right)?.packed)
+/// Returns an equality that can be the key of a join, and by which NULL matches NULL. Values that make one group of a
+/// domain, such as 0.0 and -0.0, match too. In revision 0 they did not, and the key may be part of stored state.
+pub fn same(left: Expr, right: Expr, is_legacy: bool) -> Result<Expr> {
+    let packed = |value: Expr| match value.ty {
+        DataType::Float32 | DataType::Float64 | DataType::Interval(_) if !is_legacy => {
+            Ok(Packing::new(&[SortKey::ascending(value).comparable()?], Expr::literal(true))?.packed)
+        }
+        _ => Packing::new(&[], value).map(|packing| packing.packed),
+    };
+    Expr::binary(Op::Equal, packed(left)?, packed(right)?)
 }
 
 /// Replaces the NULL that an outer join gives for a missing group by what the aggregate `name` gives for no rows.
@@ -143,7 +151,7 @@ impl<'a> Lowering<'a> {
         let around = std::mem::replace(&mut self.outer, outer);
         let lowered = lower(self);
         let is_read = std::mem::replace(&mut self.outer, around).is_some_and(|outer| outer.is_read);
-        Ok((lowered?.within_limits()?, Correlation { positions, width, is_read }))
+        Ok((lowered?.within_limits()?, Correlation { positions, width, is_read, is_legacy: self.settings.is_legacy() }))
     }
 
     /// Adds columns for the subqueries in some expressions, and adds each subquery's value to the layout.
@@ -180,10 +188,18 @@ impl<'a> Lowering<'a> {
             }
             let Subquery { rows: subquery, test, .. } = &definitions.subqueries[&id];
             let as_aggregate = if let Test::Scalar = test { self.as_aggregate(subquery) } else { None };
-            let guard = self.guard(id, as_aggregate.map_or(subquery, |(groups, _)| groups), exprs, &rows, &layout);
-            // A guard may read the values of earlier subqueries, which the rows did not come with.
-            let has_all = |first: &&Plan| guard.iter().flat_map(Expr::columns).all(|at| at < first.columns.len());
-            let origin = first.filter(has_all).unwrap_or(&rows);
+            let mut guard = self.guard(id, as_aggregate.map_or(subquery, |(groups, _)| groups), exprs, &rows, &layout);
+            // A guard may read the values of earlier subqueries, which the rows did not come with. Its domain then
+            // doubles the plan, so past a size only the terms before those values guard the subquery.
+            const MOST_COPIED_OPERATORS: usize = 64;
+            let is_within = |term: &Expr, rows: &Plan| term.columns().into_iter().all(|at| at < rows.columns.len());
+            if let Some(first) =
+                first.filter(|first| rows.operator_count() > first.operator_count() + MOST_COPIED_OPERATORS)
+            {
+                let terms = guard.into_iter().flat_map(Expr::conjuncts).take_while(|term| is_within(term, first));
+                guard = terms.reduce(|a, b| Expr::connect(Op::And, [a, b]));
+            }
+            let origin = first.filter(|first| guard.iter().all(|guard| is_within(guard, first))).unwrap_or(&rows);
             let (results, correlation) =
                 self.inside(origin, &layout, &subquery.free, guard, |this| match as_aggregate {
                     Some((groups @ Relation { operator: Operator::Aggregate(aggregate), .. }, _)) => {

@@ -10,9 +10,9 @@ use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Column;
 
 use super::sharing::is_grouped;
-use super::{Demand, Optimizer, filter, has_guarded_result, is_batch, is_plain};
-use crate::estimate::{Estimate, shared_domain, value_bytes};
-use crate::join_graph::{JoinGraph, JoinTree, KeyClass};
+use super::{Demand, Optimizer, filter, is_batch, is_plain, movable_over};
+use crate::estimate::{Estimate, key_class};
+use crate::join_graph::{JoinGraph, JoinTree};
 use crate::predicates::{self, is_movable};
 
 /// Returns true if a plan is an inner join whose conditions may all be tested in any order.
@@ -20,10 +20,11 @@ pub fn is_inner_join(plan: &Plan) -> bool {
     match &plan.node {
         Node::HashJoin { keys, outer: None } if keys.is_empty() => plan.inputs.iter().any(is_single_row),
         Node::HashJoin { keys, outer: None } => {
-            keys.iter().all(|(probe, build)| is_movable(probe) && is_movable(build))
+            let is_movable_probe = movable_over(&plan.inputs[0]);
+            keys.iter().all(|(probe, build)| is_movable_probe(probe) && is_movable(build))
         }
         Node::Project(exprs) => exprs.iter().all(|expr| expr.as_column().is_some()) && is_inner_join(&plan.inputs[0]),
-        Node::Filter(condition) => is_movable(condition) && is_inner_join(&plan.inputs[0]),
+        Node::Filter(condition) => is_inner_join(&plan.inputs[0]) && movable_over(&plan.inputs[0])(condition),
         _ => false,
     }
 }
@@ -167,11 +168,11 @@ impl MultiJoin {
         let all = Estimate { rows: 1.0, unfiltered_rows: 1.0, columns };
         let mut row_bytes = vec![0.0; estimates.len()];
         for column in used {
-            row_bytes[self.input_of(*column)] += value_bytes(&self.columns[*column].ty);
+            row_bytes[self.input_of(*column)] += all.columns[*column].bytes(&self.columns[*column].ty);
         }
-        let class = |members: &Vec<(usize, Expr)>| KeyClass {
-            inputs: members.iter().map(|(input, _)| *input).collect(),
-            domain: shared_domain(&Vec::from_iter(members.iter().map(|(_, member)| all.value(member)))),
+        let class = |members: &Vec<(usize, Expr)>| {
+            let values = Vec::from_iter(members.iter().map(|(_, member)| all.value(member)));
+            key_class(members.iter().map(|(input, _)| *input).collect(), &values)
         };
         // What an OR requires of each input alone is counted with that input already.
         let share = |term: &Expr| if term.kind == Kind::Op(Op::Or) { 0.5 } else { all.selectivity(term) };
@@ -256,7 +257,7 @@ impl Optimizer<'_> {
         /// Where the order of the rows shows, it is changed only for a join of this many rows.
         const LEAST_ROWS: f64 = 10_000.0;
         let inputs = Vec::from_iter(join.inputs.iter().flatten());
-        let is_free = inputs.iter().all(|input| is_batch(input)) && !has_guarded_result(inputs[0]);
+        let is_free = inputs.iter().all(|input| is_batch(input)) && inputs[0].fallible_columns().is_empty();
         let must_stream_first = demand.keeps_order || demand.keeps_inputs || !is_free;
         if inputs.len() > JoinGraph::MOST_INPUTS || (must_stream_first && inputs.len() == 2) {
             return None;
@@ -268,7 +269,8 @@ impl Optimizer<'_> {
         }
         // A table becomes a build side only if it would fit even if its filters dropped nothing.
         let probe = (must_stream_first || !self.fits(first.unfiltered_rows, first.row_bytes)).then_some(0);
-        graph.best_tree(probe, &Vec::from_iter((0..inputs.len()).filter(|input| is_single_row(inputs[*input]))))
+        let single_rows = Vec::from_iter((0..inputs.len()).filter(|input| is_single_row(inputs[*input])));
+        graph.best_tree(probe, &single_rows, |rows, row_bytes| self.fits(rows, row_bytes))
     }
 
     /// Joins the inputs of a tree. The result has their columns side by side.

@@ -175,7 +175,7 @@ impl Optimizer<'_> {
         let (pushed, demand) = match &plan.node {
             Node::Filter(condition) => {
                 let (movable, fixed): (Vec<_>, Vec<_>) =
-                    predicates::terms(condition.clone()).into_iter().partition(is_movable);
+                    predicates::terms(condition.clone()).into_iter().partition(movable_over(&plan.inputs[0]));
                 let input = self.rewrite(plan.inputs.remove(0), [movable, terms].concat(), demand.and(&fixed))?;
                 return Ok(Plan { columns: plan.columns, ..filter(input, fixed) });
             }
@@ -278,15 +278,10 @@ impl Optimizer<'_> {
     }
 }
 
-/// Returns true if a plan has a result that can fail. While the plan is streamed, that is computed only for the rows
-/// that later joins and filters keep, so they are its guards.
-fn has_guarded_result(plan: &Plan) -> bool {
-    match &plan.node {
-        Node::Project(exprs) => !exprs.iter().all(Expr::is_safe) || has_guarded_result(&plan.inputs[0]),
-        Node::Filter(_) | Node::Unnest { .. } | Node::HashJoin { .. } => has_guarded_result(&plan.inputs[0]),
-        Node::Union => plan.inputs.iter().any(has_guarded_result),
-        _ => false,
-    }
+/// Returns a test of whether a condition on the rows of `plan` may move, given the columns of that which can fail.
+fn movable_over(plan: &Plan) -> impl Fn(&Expr) -> bool + use<> {
+    let fallible = plan.fallible_columns();
+    move |term| is_movable(term) && !term.columns().iter().any(|column| fallible.contains(column))
 }
 
 /// Returns true if a plan may run as a job of its own, before the rest: it has no event time, and its tables end, have

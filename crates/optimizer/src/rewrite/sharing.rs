@@ -12,8 +12,8 @@ use tailrace_expr::{Expr, SortKey};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::{ColumnStatistics, SharedResult, Statistics, Table};
 
-use super::{Demand, Optimizer, all_columns, has_guarded_result, is_batch, is_plain, through};
-use crate::estimate::{ColumnEstimate, Estimate, value_bytes};
+use super::{Demand, Optimizer, all_columns, is_batch, is_plain, through};
+use crate::estimate::{ColumnEstimate, Estimate};
 
 /// Work on fewer rows than this costs less than one more job would.
 const LEAST_ROWS: f64 = 10_000.0;
@@ -67,6 +67,7 @@ impl Sharing {
         let estimate = Estimate::of(&plan);
         let column = |column: ColumnEstimate| ColumnStatistics {
             distinct_count: column.is_measured.then_some(column.domain as u64),
+            value_bytes: column.text_bytes.map(|bytes| bytes as u64),
             ..ColumnStatistics::default()
         };
         let columns = kept.iter().map(|at| column(estimate.columns[*at])).collect();
@@ -190,11 +191,17 @@ impl Optimizer<'_> {
         keys.retain(|(a, b)| [a, b].into_iter().all(|key| key.is_safe() && !key.columns().is_empty()));
         let may_run_first =
             !demand.keeps_inputs && !demand.numbers_rows && (!demand.keeps_order || has_fixed_order(few));
-        if keys.is_empty() || !may_run_first || has_guarded_result(few) || !is_batch(few) || !is_batch(many) {
+        if keys.is_empty()
+            || !may_run_first
+            || !few.fallible_columns().is_disjoint(&demand.columns)
+            || !is_batch(few)
+            || !is_batch(many)
+        {
             return Ok(());
         }
         let (of_few, of_many) = (Estimate::of(few), Estimate::of(many));
-        let row_bytes = demand.columns.iter().map(|column| value_bytes(&few.columns[*column].ty)).sum();
+        let row_bytes =
+            demand.columns.iter().map(|column| of_few.columns[*column].bytes(&few.columns[*column].ty)).sum();
         if of_many.rows < LEAST_ROWS
             || of_few.rows > most_rows(&of_many)
             || !self.fits(of_few.unfiltered_rows, row_bytes)

@@ -1,5 +1,6 @@
 //! A plan: a tree of relational operators. Its constructors refuse what cannot run.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -377,6 +378,23 @@ impl Plan {
     /// Returns true if it could give other rows each time that it runs, because it calls a function such as `random()`.
     pub fn is_volatile(&self) -> bool {
         self.any(&|plan| plan.node.exprs().into_iter().any(Expr::is_volatile))
+    }
+
+    /// Returns the columns that can fail and that a job computes only when a step needs them. Whatever stands before
+    /// such a step is their guard.
+    pub fn fallible_columns(&self) -> BTreeSet<usize> {
+        match &self.node {
+            Node::Project(exprs) => {
+                let below = self.inputs[0].fallible_columns();
+                let can_fail = |expr: &Expr| !expr.is_safe() || expr.columns().iter().any(|at| below.contains(at));
+                (0..exprs.len()).filter(|column| can_fail(&exprs[*column])).collect()
+            }
+            Node::Filter(_) | Node::Unnest { .. } | Node::HashJoin { .. } | Node::Window(..) | Node::SequenceNumber => {
+                self.inputs[0].fallible_columns()
+            }
+            Node::Union => self.inputs.iter().flat_map(Plan::fallible_columns).collect(),
+            _ => BTreeSet::new(),
+        }
     }
 
     /// Returns the number of its operators.

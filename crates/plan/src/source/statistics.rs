@@ -43,6 +43,8 @@ pub struct ColumnStatistics {
     pub null_count: Option<u64>,
     /// The number of distinct values other than NULL.
     pub distinct_count: Option<u64>,
+    /// The mean number of bytes that a value takes in memory.
+    pub value_bytes: Option<u64>,
 }
 
 impl ColumnStatistics {
@@ -51,7 +53,9 @@ impl ColumnStatistics {
     pub fn from_sample(sample: &ArrayRef, rows: u64) -> ColumnStatistics {
         let scale = rows as f64 / sample.len().max(1) as f64;
         let null_count = Some((sample.logical_null_count() as f64 * scale).round() as u64);
-        ColumnStatistics { null_count, ..ColumnStatistics::of_values(sample, scale).unwrap_or_default() }
+        let bytes = types::decoded(sample).ok().and_then(|values| values.to_data().get_slice_memory_size().ok());
+        let value_bytes = bytes.map(|bytes| (bytes / sample.len().max(1)) as u64);
+        ColumnStatistics { null_count, value_bytes, ..ColumnStatistics::of_values(sample, scale).unwrap_or_default() }
     }
 
     /// Extrapolates to `rows` rows from some parts, each of which comes with its number of rows.
@@ -72,7 +76,8 @@ impl ColumnStatistics {
         };
         let possible = min.as_ref().zip(max.as_ref()).and_then(|(min, max)| values_between(min, max));
         let distinct_count = distinct_count.map(|count| count.min(possible.unwrap_or(u64::MAX)));
-        ColumnStatistics { min, max, null_count: scaled(|part| part.null_count), distinct_count }
+        let value_bytes = parts.iter().filter_map(|(_, part)| part.value_bytes).max();
+        ColumnStatistics { min, max, null_count: scaled(|part| part.null_count), distinct_count, value_bytes }
     }
 
     /// Finds the bounds and the distinct count, given that each sampled row stands for `scale` rows.
@@ -101,6 +106,7 @@ impl ColumnStatistics {
             min: Some(min),
             max: Some(max),
             null_count: None,
+            value_bytes: None,
             distinct_count: Some(distinct_count),
         })
     }

@@ -158,6 +158,7 @@ impl MultiJoin {
             KeyClass {
                 inputs: members.iter().map(|(input, _)| *input).collect(),
                 domain: members.iter().find(is_key).map_or_else(guess, rows),
+                is_guess: !members.iter().any(|member| is_key(&member)),
             }
         };
         let classes = Vec::from_iter(self.classes.iter().map(class));

@@ -132,10 +132,14 @@ impl Plan {
         // Rows that can be taken back have no time after which they are settled.
         let revisable = inputs.iter().any(|input| input.updates() || input.changes()) && streams != [true; 2];
         // The keys of a join that the first release stored are part of its state.
-        let with_keys = |term: Expr| if settings.is_legacy() { vec![term] } else { as_equalities(term) };
-        let conjuncts = Vec::from_iter(condition.condition()?.conjuncts().into_iter().flat_map(with_keys));
+        // A key is computed for every row, so a term that can fail becomes one only if no guard stands before it.
+        let with_keys = |(index, term): (usize, Expr)| match !settings.is_legacy() && (index == 0 || term.is_safe()) {
+            true => as_equalities(term),
+            false => vec![term],
+        };
+        let conjuncts = Vec::from_iter(condition.condition()?.conjuncts().into_iter().enumerate().flat_map(with_keys));
         let condition = Expr::connect(Op::And, conjuncts.clone());
-        let later = Vec::from_iter(later.iter().cloned().flat_map(with_keys));
+        let later = Vec::from_iter((1..).zip(later.iter().cloned()).flat_map(with_keys));
         let helps = |conjunct: &&Expr| {
             let is_key = into_key(conjunct, width).is_some() && !conjunct.args.iter().any(can_fail_past_widening);
             kind == JoinKind::Inner && (is_key || distance(conjunct, width).is_some())

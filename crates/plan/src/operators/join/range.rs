@@ -77,13 +77,15 @@ impl Plan {
     /// Returns the bounds by which a hash join can search its build side. `above` are the terms that the filters above
     /// it apply to its rows, as [`Plan::terms_for_input`] passes them down.
     pub fn range_bounds(&self, above: &[Expr]) -> Vec<RangeBound> {
-        match &self.node {
-            Node::HashJoin { outer: Some(condition), .. } => {
-                RangeBound::choose(&condition.clone().conjuncts(), self.inputs[0].columns.len())
-            }
-            Node::HashJoin { outer: None, .. } => RangeBound::choose(above, self.inputs[0].columns.len()),
-            _ => vec![],
+        let Node::HashJoin { keys, outer } = &self.node else { return vec![] };
+        let terms = outer.clone().map(Expr::conjuncts);
+        let mut bounds = RangeBound::choose(terms.as_deref().unwrap_or(above), self.inputs[0].columns.len());
+        // A column that can fail must not be computed ahead of a key or a term that may be its guard.
+        if bounds.iter().any(|bound| !keys.is_empty() || bound.term >= bounds.len()) {
+            let fallible = self.inputs[0].fallible_columns();
+            bounds.retain(|bound| !bound.left.columns().iter().any(|column| fallible.contains(column)));
         }
+        bounds
     }
 
     /// Returns the terms that the rows of the first input must pass to be of use, given those `above` this plan. TRUE

@@ -2,7 +2,7 @@
 
 use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::Schema;
-use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataReader, RowGroupMetaData};
 use tailrace_expr::ScalarValue;
 use tailrace_plan::source::{ColumnStatistics, Statistics};
 
@@ -37,12 +37,29 @@ pub fn estimate(file: &File, metadata: &ParquetMetaData, schema: &Schema, table:
                 distinct_count: ordered
                     .as_ref()
                     .and_then(|ordered| distinct_count(file, metadata, groups[zone], ordered.leaf)),
+                value_bytes: None,
             };
-            part.columns.push(bounds.as_ref().map(of_zone).unwrap_or_default());
+            let value_bytes = table.positions[column]
+                .filter(|_| !field.data_type().is_primitive())
+                .map(|root| value_bytes(metadata.row_group(groups[zone]), root));
+            part.columns.push(ColumnStatistics { value_bytes, ..bounds.as_ref().map(of_zone).unwrap_or_default() });
         }
     }
     let rows = metadata.file_metadata().num_rows().max(0) as u64;
     Statistics { is_exact: true, ..Statistics::combine(&parts, rows, table.fields.len()) }
+}
+
+/// Returns the mean size of the values that a row group has in a top-level column. A dictionary hides how often each
+/// value repeats, so unless the writer has recorded their size, they are taken to be as long as the greatest one.
+fn value_bytes(group: &RowGroupMetaData, root: usize) -> u64 {
+    let rows = group.num_rows().max(1);
+    let bytes = |chunk: &ColumnChunkMetaData| {
+        let greatest = chunk.statistics().and_then(|statistics| statistics.max_bytes_opt()).map_or(0, <[u8]>::len);
+        let guess = || (chunk.uncompressed_size() / rows).max(greatest as i64);
+        chunk.unencoded_byte_array_data_bytes().map_or_else(guess, |bytes| bytes / rows).max(0) as u64
+    };
+    let leaves = (0..group.num_columns()).filter(|leaf| group.schema_descr().get_column_root_idx(*leaf) == root);
+    leaves.map(|leaf| bytes(group.column(leaf))).sum()
 }
 
 /// Returns the number of distinct values in a column chunk. Few writers record that, so for the first row group of a
