@@ -83,3 +83,36 @@ def test_stored_statements_keep_their_columns_and_the_shape_of_their_state(tailr
     with server.connect() as db:
         db.execute("INSERT INTO s VALUES (4, 'a')")
         assert {name: set(db.execute(f"SELECT * FROM {name}")) for name in views} == views
+
+
+@pytest.mark.parametrize("script", [[], ["init.sql"]])
+def test_stored_statements_are_parsed_as_they_were(tailrace, tmp_path, script):
+    """The archive's `init.sql` has syntax whose meaning has changed. Its stream has had (1, 'a') and (2, NULL)."""
+    archive = ARCHIVE.with_name("revision-0-syntax.tar.xz")
+    subprocess.run(["tar", "--extract", "--file", archive], cwd=tmp_path, check=True)
+    # The second start reads what the first has stored again.
+    for is_last in [False, True]:
+        server = tailrace.serve(*script, "--state=state")
+        assert "restored" not in server.said
+        if not is_last:
+            server.terminate()
+            server.wait()
+    results = {
+        "counted": (["count(d.*)"], {(3,)}),
+        "whole": (["count(*)"], {(3,)}),
+        "aliased": (["isnull", "notnull"], {("a", 1), (None, 2)}),
+        "grouped": (["a", "b", "c"], {(37, 7, 1)}),
+        "one": (["count(*)"], {(1,)}),
+        "named": (["k", "K", "X'00'::BYTEA", "x"], {("a", "a", b"\0", None)}),
+        "computed": (["n", "tens"], {(1, 11), (2, 12)}),
+    }
+    with server.connect() as db:
+
+        def result(query):
+            cursor = db.execute(query)
+            return [column.name for column in cursor.description], set(cursor)
+
+        db.execute("INSERT INTO s VALUES (4, NULL)")
+        db.execute("INSERT INTO computed VALUES (2)")
+        assert {name: result(f"SELECT * FROM {name}") for name in results} == results
+        assert result("SELECT k, K, 1 + 1 || '0' AS n FROM d") == (["k", "K", "n"], {("a", "a", "20")})

@@ -270,7 +270,7 @@ impl ClauseBinder<'_, '_, '_> {
             }
             [] | [FunctionArg::Unnamed(FunctionArgExpr::Wildcard)] if name == "count" => vec![Expr::literal(1)],
             [FunctionArg::Unnamed(FunctionArgExpr::QualifiedWildcard(table))] if name == "count" => {
-                vec![self.row_marker(table)?]
+                vec![if self.binder.revision.marks_counted_rows() { self.row_marker(table)? } else { Expr::literal(1) }]
             }
             // The arguments of `WITHIN GROUP` come first, so the others alone make no call that could be tried.
             _ if !parts.within_group.is_empty() && !LISTS.contains(&&*name) => parts

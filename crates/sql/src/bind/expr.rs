@@ -204,6 +204,11 @@ impl<'a, 'q> ClauseBinder<'a, '_, 'q> {
             CompoundIdentifier(parts) => self.name(parts),
             CompoundFieldAccess { root, access_chain } => self.access(root, access_chain),
             Value(_) if as_parameter(expr).is_some() => self.expr_like(expr, &DataType::Null),
+            Value(ast::ValueWithSpan { value: ast::Value::Placeholder(_), span: _ })
+                if self.binder.revision.takes_named_placeholders_as_null() =>
+            {
+                literal::value(&ast::Value::Null, false)
+            }
             Value(ast::ValueWithSpan { value, span: _ }) => literal::value(value, false),
             TypedString(typed) => self.typed_string(typed),
             Interval(interval) => self.interval(interval),

@@ -222,7 +222,8 @@ impl Binder<'_> {
     fn with_row_marker(&mut self, rows: BoundRelation) -> BoundRelation {
         let is_marked = rows.entries.iter().any(|entry| entry.visibility == Visibility::RowMarker);
         let table = rows.entries.first().and_then(|entry| entry.table.clone());
-        let Some(table) = table.filter(|table| !is_marked && self.counted.contains(table)) else { return rows };
+        let needs_marker = !is_marked && self.revision.marks_counted_rows();
+        let Some(table) = table.filter(|table| needs_marker && self.counted.contains(table)) else { return rows };
         let kept = rows.entries.iter().map(|entry| (entry.name.clone(), self.definitions.column(entry.id)));
         let outputs = kept.chain([(table.clone(), Expr::literal(true))]).collect();
         let marker =

@@ -10,7 +10,7 @@ use tailrace_plan::logical::{Aggregate, ColumnId, Operator, Relation};
 use tailrace_plan::window::BOUND_NAMES;
 
 use super::expr::Aliases;
-use super::select::{OutputSource, PostGrouping, SelectState, position};
+use super::select::{OutputSource, PostGrouping, SelectState, position, unbracketed};
 use super::{Binder, Scope, replace_parts};
 
 impl Binder<'_> {
@@ -36,7 +36,7 @@ impl Binder<'_> {
             .flatten()
             .flat_map(|key| if let ast::Expr::Tuple(keys) = key { &keys[..] } else { std::slice::from_ref(key) });
         for key in written {
-            let source = position(self.revision.unbracketed(key), select.items.len(), "GROUP BY")?
+            let source = position(unbracketed(key), select.items.len(), "GROUP BY")?
                 .map_or(OutputSource::Written(key), |index| select.items[index].source);
             let mut clause = self.clause(scope, "in GROUP BY").within(select).with_aliases(Aliases::Fallback, &[]);
             clause.takes_unnest = true;

@@ -74,7 +74,10 @@ impl Binder<'_> {
             }
             JoinConstraint::None | JoinConstraint::On(_) => return self.pair(left, right, kind, pairing, conditions),
             JoinConstraint::Using(names) => {
-                let name = |name: &ast::ObjectName| name.0.last()?.as_ident().filter(|_| name.0.len() == 1).cloned();
+                let allows_table = self.revision.allows_qualified_using();
+                let name = |name: &ast::ObjectName| {
+                    name.0.last()?.as_ident().filter(|_| allows_table || name.0.len() == 1).cloned()
+                };
                 names
                     .iter()
                     .map(name)

@@ -2,7 +2,7 @@
 //!
 //! Such a statement is planned again at each restart. It must get the columns, the types and the shape of plan that it
 //! had then, since its stored rows and its operators' state were made by that plan. Functions differ too: see `legacy`
-//! in `tailrace_expr::functions`.
+//! in `tailrace_expr::functions`. So does the syntax: see `legacy` in `parse`.
 
 use arrow::datatypes::{DataType, TimeUnit};
 use sqlparser::ast;
@@ -10,6 +10,7 @@ use tailrace_common::Result;
 use tailrace_expr::Expr;
 
 use super::scope::Visibility;
+use super::select::unbracketed;
 use super::{Binder, BoundRelation, ScopeColumn};
 
 /// The revision of SQL's rules under which a statement is bound.
@@ -86,30 +87,34 @@ impl Revision {
         self == Revision::Current
     }
 
-    /// Removes the brackets around a term of `ORDER BY` or `GROUP BY`, so that `(1)` is a position. In revision 0 it is
-    /// a constant.
-    pub(super) fn unbracketed(self, mut term: &ast::Expr) -> &ast::Expr {
-        while let (ast::Expr::Nested(inner), Revision::Current) = (term, self) {
-            term = inner;
-        }
-        term
+    /// Returns true if `count(t.*)` leaves out the rows that an outer join has padded, and does not count every row.
+    pub fn marks_counted_rows(self) -> bool {
+        self == Revision::Current
     }
 
-    /// In revision 0, `&` binds more tightly than `|`. Returns `left & right` grouped so, if `left` has a `|` outside
-    /// brackets.
-    pub(super) fn regroup_bit_and(self, left: &ast::Expr, right: &ast::Expr) -> Option<ast::Expr> {
-        use ast::BinaryOperator::{BitwiseAnd, BitwiseOr};
-        let (ast::Expr::BinaryOp { left: first, op, right: second }, Revision::Legacy) = (left, self) else {
-            return None;
-        };
-        match op {
-            BitwiseAnd => self.regroup_bit_and(&self.regroup_bit_and(first, second)?, right),
-            BitwiseOr => {
-                let and = ast::Expr::BinaryOp { left: second.clone(), op: BitwiseAnd, right: right.clone().into() };
-                Some(ast::Expr::BinaryOp { left: first.clone(), op: BitwiseOr, right: and.into() })
-            }
-            _ => None,
-        }
+    /// Returns true if `(a, b) IS NULL` tests the fields, and not the row, which is never NULL.
+    pub fn tests_fields_for_null(self) -> bool {
+        self == Revision::Current
+    }
+
+    /// Returns true if a number in `DISTINCT ON` is a position, and not a constant.
+    pub fn takes_positions_in_distinct_on(self) -> bool {
+        self == Revision::Current
+    }
+
+    /// Returns true if a column in `USING` may have a table's name before it, which is ignored.
+    pub fn allows_qualified_using(self) -> bool {
+        self == Revision::Legacy
+    }
+
+    /// Returns true if a placeholder such as `:name` is NULL, and not an error.
+    pub fn takes_named_placeholders_as_null(self) -> bool {
+        self == Revision::Legacy
+    }
+
+    /// Removes the brackets around a term of `ORDER BY`, so that `(1)` is a position. In revision 0 it is a constant.
+    pub(super) fn order_term(self, term: &ast::Expr) -> &ast::Expr {
+        if self == Revision::Current { unbracketed(term) } else { term }
     }
 
     /// In revision 0, makes a BOOLEAN of each output that is a plain NULL and a key of `GROUP BY`.

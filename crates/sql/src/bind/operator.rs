@@ -85,9 +85,6 @@ impl ClauseBinder<'_, '_, '_> {
             Multiply => Op::Multiply,
             Divide => Op::Divide,
             Modulo => Op::Remainder,
-            BitwiseAnd if let Some(regrouped) = self.binder.revision.regroup_bit_and(left, right) => {
-                return self.expr(&regrouped);
-            }
             BitwiseAnd => Op::BitAnd,
             BitwiseOr => Op::BitOr,
             other => match comparison(other) {
@@ -172,7 +169,8 @@ impl ClauseBinder<'_, '_, '_> {
 
     /// Binds `IS [NOT] NULL`. A row that is written out is NULL if all its fields are, and is not NULL if none is.
     pub fn null_test(&mut self, operand: &ast::Expr, is_negated: bool) -> Result<Expr> {
-        let operands = self.exprs(row_fields(operand).unwrap_or_else(|| vec![operand]))?;
+        let fields = row_fields(operand).filter(|_| self.binder.revision.tests_fields_for_null());
+        let operands = self.exprs(fields.unwrap_or_else(|| vec![operand]))?;
         Ok(Expr::connect(Op::And, operands.into_iter().map(|operand| negated_if(is_negated, operand.is_null()))))
     }
 

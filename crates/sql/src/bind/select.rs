@@ -267,7 +267,8 @@ impl Binder<'_> {
         };
         let having = condition(having, "in HAVING", false)?;
         let qualify = condition(qualify, "in QUALIFY", true)?;
-        let aliases = if self.revision.prefers_aliases_in_order() { Aliases::First } else { Aliases::Fallback };
+        let revision = self.revision;
+        let aliases = if revision.prefers_aliases_in_order() { Aliases::First } else { Aliases::Fallback };
         let mut first_positions = HashMap::new();
         let entries = state.items.iter().zip(0..).map(|(item, index)| ScopeColumn {
             id: index,
@@ -288,8 +289,10 @@ impl Binder<'_> {
         let mut clause =
             self.clause(scope, "in ORDER BY").within(state).for_select_list().with_aliases(aliases, &values);
         clause.subquery_scope = with_aliases.as_ref().unwrap_or(scope);
-        let mut value = |term: &ast::Expr| {
-            if let Some(index) = output_index(clause.binder.revision.unbracketed(term), &results, "ORDER BY")? {
+        let mut value = |term: &ast::Expr, takes_position: bool| {
+            if (takes_position || !matches!(term, ast::Expr::Value(_)))
+                && let Some(index) = output_index(revision.order_term(term), &results, "ORDER BY")?
+            {
                 return Ok(values[index].clone());
             }
             // A name means an alias if the column will not do, because it has the wrong type or DISTINCT has dropped
@@ -304,9 +307,11 @@ impl Binder<'_> {
             clause.aliases = aliases;
             of_aliases.or(value)
         };
-        let order = order.iter().map(|term| super::call::sort_key(term, value(&term.expr)?)).collect::<Result<_>>()?;
+        let order =
+            order.iter().map(|term| super::call::sort_key(term, value(&term.expr, true)?)).collect::<Result<_>>()?;
         let keys = if let Some(ast::Distinct::On(keys)) = distinct { &keys[..] } else { &[] };
-        let distinct_on = keys.iter().map(value).collect::<Result<_>>()?;
+        let distinct_on =
+            keys.iter().map(|key| value(key, revision.takes_positions_in_distinct_on())).collect::<Result<_>>()?;
         Ok(PostGrouping { values, having, qualify, distinct_on, order })
     }
 
@@ -407,7 +412,7 @@ impl Binder<'_> {
         let scope = self.scope(rows.entries.clone(), outer);
         let mut keys = vec![];
         for term in order {
-            let value = match position(self.revision.unbracketed(&term.expr), rows.entries.len(), "ORDER BY")? {
+            let value = match position(self.revision.order_term(&term.expr), rows.entries.len(), "ORDER BY")? {
                 Some(index) => self.definitions.column(rows.entries[index].id),
                 None if self.revision.orders_by_qualified_outputs()
                     && let ast::Expr::CompoundIdentifier(parts) = &term.expr
@@ -421,6 +426,14 @@ impl Binder<'_> {
         }
         Ok(self.bound(Operator::Sort(rows.relation.into(), keys), rows.entries))
     }
+}
+
+/// Removes the brackets around a term.
+pub(super) fn unbracketed(mut term: &ast::Expr) -> &ast::Expr {
+    while let ast::Expr::Nested(inner) = term {
+        term = inner;
+    }
+    term
 }
 
 /// Returns the index of the output that a term such as `2` refers to, or `None` if the term is no number.

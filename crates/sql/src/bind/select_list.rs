@@ -1,5 +1,7 @@
 //! Binds the names in a select list, and expands each `*`.
 
+use std::collections::HashSet;
+
 use sqlparser::ast::{self, Ident, SelectItem, WildcardAdditionalOptions};
 use tailrace_common::{Error, Result};
 
@@ -14,10 +16,28 @@ pub(super) fn items<'a>(
     has_from: bool,
 ) -> Result<Vec<SelectListItem<'a>>> {
     let mut items = vec![];
+    let stars = Vec::from_iter(projection.iter().filter_map(|item| match item {
+        SelectItem::Wildcard(_) => Some(None),
+        SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(table), _) => {
+            Some(Some(table.0.last()?.as_ident()?.value.to_lowercase()))
+        }
+        _ => None,
+    }));
+    // These are the lower-case names of the items so far, with their tables' names where those are written.
+    let mut taken = HashSet::new();
     for item in projection {
         match item {
-            SelectItem::UnnamedExpr(expr) => items.push(unnamed(expr, scope)),
-            SelectItem::ExprWithAlias { expr, alias } => items.push(aliased(expr, alias)),
+            SelectItem::UnnamedExpr(expr) => {
+                let parts = name_parts(expr);
+                let key = Vec::from_iter(parts.iter().map(|part| part.value.to_lowercase()));
+                let is_repeated =
+                    !taken.insert(key) || stars.iter().any(|table| star_has(table.as_deref(), parts, scope));
+                items.push(unnamed(expr, scope, is_repeated));
+            }
+            SelectItem::ExprWithAlias { expr, alias } => {
+                taken.insert(vec![alias.value.to_lowercase()]);
+                items.push(aliased(expr, alias));
+            }
             SelectItem::ExprWithAliases { expr: _, aliases: _ } => {
                 return Err(Error::unsupported("a result with several aliases"));
             }
@@ -34,6 +54,24 @@ pub(super) fn items<'a>(
     Ok(items)
 }
 
+/// Returns the parts of a name such as `t.a`. Any other expression has none.
+fn name_parts(expr: &ast::Expr) -> &[Ident] {
+    match expr {
+        ast::Expr::Identifier(name) => std::slice::from_ref(name),
+        ast::Expr::CompoundIdentifier(parts) => parts,
+        _ => &[],
+    }
+}
+
+/// Returns true if `*`, or `table.*` with this lower-case name, covers the column that `parts` name.
+fn star_has(table: Option<&str>, parts: &[Ident], scope: &Scope) -> bool {
+    match (table, parts) {
+        (None, _) => true,
+        (Some(_), [name]) => !matches!(scope.local(table, name), Ok(None)),
+        (Some(table), _) => parts.first().is_some_and(|first| first.value.to_lowercase() == table),
+    }
+}
+
 fn aliased<'a>(expr: &'a ast::Expr, alias: &Ident) -> SelectListItem<'a> {
     SelectListItem {
         entry: ScopeColumn::new(None, &alias.value, 0),
@@ -43,8 +81,9 @@ fn aliased<'a>(expr: &'a ast::Expr, alias: &Ident) -> SelectListItem<'a> {
 }
 
 /// Makes the item for an expression with no alias. A column keeps its declared name, a field its own name, and any
-/// other expression is named by its text.
-fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope) -> SelectListItem<'a> {
+/// other expression is named by its text. A column whose name is repeated in the list is spelled as it is written,
+/// so that `id, ID` gives two names.
+fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope, is_repeated: bool) -> SelectListItem<'a> {
     fn implicit_name(expr: &ast::Expr) -> Option<String> {
         match expr {
             ast::Expr::Identifier(name) => Some(name.value.to_lowercase()),
@@ -54,13 +93,11 @@ fn unnamed<'a>(expr: &'a ast::Expr, scope: &Scope) -> SelectListItem<'a> {
             _ => None,
         }
     }
-    let parts = match expr {
-        ast::Expr::Identifier(name) => std::slice::from_ref(name),
-        ast::Expr::CompoundIdentifier(parts) => parts,
-        _ => &[],
-    };
+    let parts = name_parts(expr);
     let entry = match parts.last().map(|last| (last, scope.find(parts))) {
-        Some((last, Ok(Some((entry, []))))) if entry.name.to_lowercase() == last.value.to_lowercase() => {
+        Some((last, Ok(Some((entry, [])))))
+            if !is_repeated && entry.name.to_lowercase() == last.value.to_lowercase() =>
+        {
             ScopeColumn::new(None, &entry.name, 0)
         }
         Some((last, _)) => ScopeColumn::new(None, &last.value, 0),

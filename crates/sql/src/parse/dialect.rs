@@ -29,7 +29,10 @@ const SOFT_KEYWORDS: [Keyword; 17] = [
 ];
 
 #[derive(Debug)]
-pub struct SqlDialect;
+pub struct SqlDialect {
+    /// Whether operators are those of revision 0 of SQL's rules, which had the generic dialect's precedence.
+    pub is_legacy: bool,
+}
 
 /// Defines methods of [`Dialect`] that return true.
 macro_rules! enable {
@@ -78,6 +81,7 @@ impl Dialect for SqlDialect {
 
     fn prec_value(&self, precedence: Precedence) -> u8 {
         match precedence {
+            _ if self.is_legacy => GenericDialect.prec_value(precedence),
             Precedence::Eq => COMPARISON,
             Precedence::Between | Precedence::Like => MEMBERSHIP,
             Precedence::Ampersand | Precedence::Pipe => OTHER_OPERATOR,
@@ -89,6 +93,7 @@ impl Dialect for SqlDialect {
         use Token::*;
         let next = parser.peek_token_ref();
         Some(Ok(match &next.token {
+            _ if self.is_legacy => return None,
             StringConcat => OTHER_OPERATOR,
             Tilde | TildeAsterisk | ExclamationMarkTilde | ExclamationMarkTildeAsterisk => PATTERN_MATCH,
             DoubleTilde | DoubleTildeAsterisk => PATTERN_MATCH,
@@ -116,7 +121,7 @@ impl Dialect for SqlDialect {
 
     fn parse_infix(&self, parser: &mut Parser, operand: &Expr, _: u8) -> Option<Result<Expr, ParserError>> {
         let word = |ahead: usize, word: &str| is_word(Some(parser.peek_nth_token_ref(ahead)), word);
-        if word(0, "isnull") || word(0, "notnull") {
+        if !self.is_legacy && (word(0, "isnull") || word(0, "notnull")) {
             let test = if word(0, "isnull") { Expr::IsNull } else { Expr::IsNotNull };
             parser.advance_token();
             return Some(Ok(test(operand.clone().into())));

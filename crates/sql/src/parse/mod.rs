@@ -2,6 +2,7 @@
 
 mod dialect;
 mod hints;
+mod legacy;
 mod limits;
 mod literal_parameters;
 mod parser;

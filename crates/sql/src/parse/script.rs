@@ -11,7 +11,7 @@ use super::limits::check_nesting;
 use super::parser::StatementParser;
 use super::respell::respell;
 use super::tokens::{Offsets, at, is_word};
-use super::{hints, literal_parameters, secrets};
+use super::{hints, legacy, literal_parameters, secrets};
 use crate::parameters::{Parameters, no_value};
 use crate::statement::{Command, Statement};
 use crate::syntax::parameter_position;
@@ -33,6 +33,8 @@ pub struct Located {
     /// a statement that it stored still runs.
     pub refused_hint: Option<Error>,
     tokens: Range<usize>,
+    /// The tokens of each of the statements that [`Located::join`] has made this one of.
+    parts: Vec<Range<usize>>,
     bytes: Range<usize>,
     /// The indices of its tokens that are parameters in the place of a path or an option.
     literal_parameters: Vec<usize>,
@@ -52,6 +54,7 @@ impl Located {
     pub fn join(&mut self, next: Located) {
         if let (Statement::Insert(together), Statement::Insert(more)) = (&mut self.statement, next.statement) {
             together.extend(more);
+            self.parts.extend(next.parts);
             self.has_secret |= next.has_secret;
             self.refused_hint = self.refused_hint.take().or(next.refused_hint);
             (self.tokens.end, self.bytes.end) = (next.tokens.end, next.bytes.end);
@@ -161,6 +164,7 @@ impl Script {
                 has_parameters,
                 refused_hint,
                 tokens: start..reader.parser.index(),
+                parts: Vec::from_iter(std::iter::once(start..reader.parser.index())),
                 bytes: bytes[0]..bytes[1],
                 literal_parameters,
             });
@@ -205,6 +209,19 @@ impl Script {
         };
         let statement = parse().map_err(|error| self.locate(error, located))?;
         Ok(Some(Located { statement, literal_parameters: vec![], ..located.clone() }))
+    }
+
+    /// Parses a statement again as revision 0 of SQL's rules did, for a state folder that has kept it from then.
+    /// Such a statement has no parameters.
+    pub fn legacy_statement(&self, located: &Located) -> Result<Statement> {
+        let parse = |part: &Range<usize>| legacy::parse(self.tokens[part.clone()].to_vec());
+        let mut statement = parse(&located.parts[0])?;
+        for part in &located.parts[1..] {
+            if let (Statement::Insert(together), Statement::Insert(more)) = (&mut statement, parse(part)?) {
+                together.extend(more);
+            }
+        }
+        Ok(statement)
     }
 
     /// Hashes a statement's words, ignoring their case, spacing, comments and secrets. The hash is stored, and must not

@@ -159,7 +159,9 @@ fn history<'a>(
         }
     }
     let stored = context.state().map_or(Ok(None), |state| state.store.get::<EntryRecord>(&EntryRecord::key(name)))?;
-    let stored = stored.and_then(|record| creation_in(&record.definition.sql));
+    // A statement keeps revision 0 only while it is unedited, and its text may parse otherwise today.
+    let stored =
+        stored.filter(|_| !context.settings.is_legacy()).and_then(|record| creation_in(&record.definition.sql));
     Ok(ViewHistory {
         name,
         computation: hash(below.into_values().chain([what.computation()])),

@@ -189,7 +189,8 @@ impl<'a> Restorer<'a> {
         let notify = deduplicated(self.on_warning.clone());
         let mut context = StatementContext::new(&self.database.runtime, text.text(&located), caller, notify);
         context.durable = Some(DurableStatement::of(state, stored.clone(), Some(record.number)).into());
-        Ok((located.statement, context))
+        let statement = if context.settings.is_legacy() { text.legacy_statement(&located)? } else { located.statement };
+        Ok((statement, context))
     }
 
     /// Builds an entry from its `CREATE` and each `ALTER TABLE` since, and gives a table its rows.

@@ -188,8 +188,10 @@ impl Script {
         let was_recorded = context.durable.as_ref().is_some_and(|durable| durable.is_recorded());
         // Statements that differ only in a secret have the same text, so that cannot be their key.
         let cache_key = (!located.has_secret).then(|| self.text.text(located));
-        let outcome =
-            with_large_stack(|| statement::run(&self.session, &located.statement, cache_key, system, &context))?;
+        let outcome = with_large_stack(|| {
+            let legacy = context.settings.is_legacy().then(|| self.text.legacy_statement(located)).transpose()?;
+            statement::run(&self.session, legacy.as_ref().unwrap_or(&located.statement), cache_key, system, &context)
+        })?;
         if let Some(durable) = &context.durable {
             durable.conclude(was_recorded);
         }

@@ -47,7 +47,11 @@ pub struct StatementParser<'a> {
 
 impl StatementParser<'_> {
     pub fn new(tokens: Vec<TokenWithSpan>) -> Self {
-        let parser = Parser::new(&SqlDialect).with_recursion_limit(8 * MAX_NESTING);
+        StatementParser::in_dialect(&SqlDialect { is_legacy: false }, tokens)
+    }
+
+    pub fn in_dialect(dialect: &'static SqlDialect, tokens: Vec<TokenWithSpan>) -> Self {
+        let parser = Parser::new(dialect).with_recursion_limit(8 * MAX_NESTING);
         StatementParser {
             parser: parser.with_tokens_with_locations(tokens),
             literal_parameters: vec![],
