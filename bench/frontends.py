@@ -81,18 +81,19 @@ def repeated(run: Run) -> Iterator[Row]:
     pl.DataFrame(table).write_csv(csv)
     sources = {"a PyArrow table": "frame", "a stored table": "stored", "Parquet": f"'{parquet}'", "CSV": f"'{csv}'"}
     with tailrace.connect(threads=THREADS) as ours, duckdb.connect(config={"threads": THREADS}) as theirs:
-        for db in (ours, theirs):
-            db.register("frame", table)
-            db.execute("CREATE TABLE stored AS SELECT * FROM frame")
+        systems: list[tailrace.Connection | duckdb.DuckDBPyConnection] = [ours, theirs]
+        for system in systems:
+            system.register("frame", table)
+            system.execute("CREATE TABLE stored AS SELECT * FROM frame")
         for (name, source), bound in product(sources.items(), ("10", "$1")):
             query = f"SELECT k, count(*), sum(x) FROM {source} WHERE n > {bound} GROUP BY k"
             seconds: list[list[float]] = [[], []]
             for turn in range(run.runs):
                 results = []
-                for db, times in zip((ours, theirs), seconds, strict=True):
+                for system, times in zip(systems, seconds, strict=True):
                     for value in range(100 * turn, 100 * turn + 100):
                         began = time.perf_counter()
-                        result = db.execute(query, [value % 900] if bound == "$1" else []).fetchall()
+                        result = system.execute(query, [value % 900] if bound == "$1" else []).fetchall()
                         times.append(time.perf_counter() - began)
                     results.append(sorted(result))
                 assert results[0] == results[1]

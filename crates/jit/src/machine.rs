@@ -1,7 +1,7 @@
 //! Compiles Cranelift's IR to machine code, and caches the code for the whole process.
 //!
 //! The key of the cache is the IR itself, so a hit is exactly the code that compiling would give, and nothing ever has
-//! to be invalidated. Literals and the addresses of a query's tables are not in the IR: the code reads them from an
+//! to be invalidated. Literals and the addresses of small lookup tables are not in the IR: the code reads them from an
 //! array that it is called with. So queries that differ only in their values share their code.
 
 use std::hash::{Hash, Hasher};

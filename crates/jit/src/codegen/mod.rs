@@ -382,8 +382,13 @@ impl Generator<'_> {
 
     /// Returns an address or a size that differs from one run of a query to the next, and is kept out of the code for
     /// that reason. Cranelift may load it before the loop, as it does the addresses of the input columns, unless
-    /// the loop is wide.
+    /// the loop is wide. Beside a large lookup table, which took longer to build than a loop takes to compile, it is
+    /// compiled in, and so takes no register.
     fn invariant(&mut self, word: i64) -> Value {
+        const LARGE_TABLE_ROWS: u32 = 1 << 16;
+        if self.program.scope.lookups.iter().any(|table| table.null_row >= LARGE_TABLE_ROWS) {
+            return self.int(word);
+        }
         self.load_constant(
             I64,
             word,
