@@ -2,8 +2,11 @@
 
 pub mod calendar;
 pub mod error;
+pub mod gather;
 mod list;
 pub mod names;
+pub mod panics;
+pub mod tasks;
 pub mod text;
 pub mod types;
 pub mod wire;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, UInt32Array};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, Fields, IntervalUnit, Schema, TimeUnit};
+use arrow::datatypes::{DataType, Field, Fields, Int32Type, IntervalUnit, Schema, TimeUnit};
 use arrow::error::ArrowError;
 
 use crate::names::{match_names, names_of};
@@ -145,8 +145,27 @@ pub fn recast_coded(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
 /// Returns the values of an array with any dictionary decoded.
 pub fn decoded(array: &ArrayRef) -> Result<ArrayRef> {
     match array.data_type() {
+        _ if let Some(coded) = array.as_dictionary_opt::<Int32Type>()
+            && coded.null_count() == 0 =>
+        {
+            let codes = coded.keys().values().inner().clone();
+            crate::gather::take(coded.values(), &UInt32Array::new(codes.into(), None))
+        }
         DataType::Dictionary(_, values) => recast(array, values),
         _ => Ok(array.clone()),
+    }
+}
+
+/// Returns the memory that the rows of an array take, which may be a slice of larger buffers.
+pub fn rows_bytes(column: &dyn Array) -> usize {
+    match (column.data_type().primitive_width(), column.as_list_opt::<i32>()) {
+        (Some(width), _) => width * column.len(),
+        // Arrow would count the values of all lists that this is a slice of.
+        (_, Some(lists)) => {
+            let (start, end) = (lists.offsets()[0] as usize, lists.offsets()[lists.len()] as usize);
+            4 * lists.len() + rows_bytes(&lists.values().slice(start, end - start))
+        }
+        _ => column.to_data().get_slice_memory_size().unwrap_or(0),
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
-use arrow::compute::{concat, take};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::concat;
 use arrow::datatypes::UInt32Type;
+use tailrace_common::gather::take;
 use tailrace_common::{Error, Result};
 use tailrace_expr::Expr;
 use tailrace_jit::Columns;
@@ -31,6 +32,11 @@ impl Batch {
         Batch { columns: columns.into_iter().collect(), rows, origins: None }
     }
 
+    /// Returns the rows of an Arrow batch, with its columns in slots numbered from 0.
+    pub fn of(batch: &RecordBatch) -> Batch {
+        Batch::new(batch.columns().iter().cloned().enumerate(), batch.num_rows())
+    }
+
     /// Returns the column of a slot.
     pub fn column(&self, slot: Slot) -> Result<&ArrayRef> {
         self.columns.get(&slot).ok_or_else(|| Error::internal(format!("slot {slot} is empty")))
@@ -54,7 +60,7 @@ impl Batch {
     /// Copies the given rows, which may be in any order, without their origins.
     pub fn reordered(self, rows: Vec<u32>) -> Result<Batch> {
         let rows = UInt32Array::from(rows);
-        let columns = self.columns.into_iter().map(|(slot, column)| Ok((slot, take(&column, &rows, None)?)));
+        let columns = self.columns.into_iter().map(|(slot, column)| Ok((slot, take(&column, &rows)?)));
         Ok(Batch::new(columns.collect::<Result<Vec<_>>>()?, rows.len()))
     }
 
@@ -98,10 +104,10 @@ impl Batch {
             return Ok(self);
         }
         for column in self.columns.values_mut() {
-            *column = take(column, &rows, None)?;
+            *column = take(column, &rows)?;
         }
         let origins = match &self.origins {
-            Some(origins) => take(origins, &rows, None)?.as_primitive::<UInt32Type>().clone(),
+            Some(origins) => take(origins, &rows)?.as_primitive::<UInt32Type>().clone(),
             None => rows,
         };
         Ok(Batch { columns: self.columns, rows: origins.len(), origins: Some(origins) })

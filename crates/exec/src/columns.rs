@@ -52,16 +52,7 @@ pub fn words(column: &ArrayRef) -> Result<(ScalarBuffer<i64>, bool)> {
 /// Returns the memory that a column's rows take, including the array's own overhead.
 pub fn column_bytes(column: &dyn Array) -> usize {
     const ARRAY_BYTES: usize = 128;
-    let rows_bytes = match (column.data_type().primitive_width(), column.as_list_opt::<i32>()) {
-        (Some(width), _) => width * column.len(),
-        // Arrow would count the values of all lists that this is a slice of.
-        (_, Some(lists)) => {
-            let (start, end) = (lists.offsets()[0] as usize, lists.offsets()[lists.len()] as usize);
-            4 * lists.len() + column_bytes(&lists.values().slice(start, end - start))
-        }
-        _ => column.to_data().get_slice_memory_size().unwrap_or(0),
-    };
-    ARRAY_BYTES + rows_bytes
+    ARRAY_BYTES + types::rows_bytes(column)
 }
 
 /// Builds a column of lists of integers.

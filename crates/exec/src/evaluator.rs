@@ -14,7 +14,7 @@ use tailrace_plan::settings::Settings;
 use crate::adaptive::CompileContext;
 use crate::batch::Batch;
 use crate::faults::FaultInjector;
-use crate::panics::catch_panic;
+use tailrace_common::panics::catch_panic;
 use crate::stages::{Rejection, StageContext, Stages};
 
 /// Compiled filters, projections and expansions over one table.

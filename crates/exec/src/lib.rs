@@ -12,7 +12,6 @@ pub mod event_time;
 pub mod faults;
 pub mod frame_bounds;
 pub mod memory;
-pub mod panics;
 pub mod ranks;
 pub mod row_store;
 pub mod stages;

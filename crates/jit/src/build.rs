@@ -8,8 +8,9 @@ use arrow::array::{
     make_array,
 };
 use arrow::buffer::NullBuffer;
-use arrow::compute::{max, min, take};
+use arrow::compute::{concat, max, min, take};
 use arrow::datatypes::{DataType, Int64Type};
+use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result, types};
 use tailrace_expr::{Expr, Op};
 use tailrace_kernels::{CHUNK_ROWS, Selection};
@@ -18,42 +19,50 @@ use tailrace_plan::source::Column;
 
 use crate::column::{Columns, Pinned};
 use crate::emit::Emitter;
+use crate::keys::parallel::index_batches;
 use crate::keys::{KeyCode, KeyTable};
 use crate::lookup::{KeyIndex, LookupTable};
 use crate::program::Scope;
 use crate::range::{BoundValues, RangeIndex};
-use crate::runtime::Axis;
+use crate::runtime::{Axis, EntryStore};
 
 /// The most rows of a key that a range join tries one by one, without an index.
 const MOST_SCANNED_ROWS: usize = 32;
 /// The number of matches that a search between two bounds is assumed to stay within. Morsels are sized by it.
 const ASSUMED_RANGE_MATCHES: usize = 4096;
+/// The fewest rows whose keys are hashed by all workers, and the fewest keys that show that they seldom repeat.
+const MIN_PARALLEL_ROWS: usize = 1 << 16;
+const SAMPLED_ROWS: usize = 1 << 13;
 
 /// Builds a table from the result of a build side's job: `key_count` keys, the payload that fills `slots`, and then the
-/// columns that `search` reads. Rows with a NULL key match nothing.
+/// columns that `search` reads. There must be a batch, even if it is empty. Rows with a NULL key match nothing.
 pub fn build_lookup_table(
-    batch: &RecordBatch,
+    batches: &[RecordBatch],
     key_count: usize,
     slots: Vec<Slot>,
     search: &RangeSearch,
+    pool: &TaskPool,
 ) -> Result<LookupTable> {
-    let rows = batch.num_rows();
-    let (keys, others) = batch.columns().split_at(key_count);
-    let (payload, range_inputs) = others.split_at(slots.len());
+    let rows = batches.iter().map(RecordBatch::num_rows).sum();
     if rows >= u32::MAX as usize / 2 {
         return Err(Error::unsupported("a look-up table of two billion rows"));
     }
-    let valid = keys.iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls()));
+    let parts = |column: usize| Vec::from_iter(batches.iter().map(|batch| batch.column(column).clone()));
+    let mut valid = NullBufferBuilder::new(rows);
+    for batch in batches {
+        match batch.columns()[..key_count].iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls())) {
+            Some(nulls) => valid.append_buffer(&nulls),
+            None => valid.append_n_non_nulls(batch.num_rows()),
+        }
+    }
+    let valid = valid.finish();
     let valid_rows = || (0..rows).filter(|row| valid.as_ref().is_none_or(|valid| valid.is_valid(*row)));
-    let (index, numbers, bound) = match integer_axis(keys, rows)? {
+    let axis = if key_count == 1 { integer_axis(&parts(0), rows)? } else { None };
+    let mut key_texts = vec![];
+    let (index, numbers, bound) = match axis {
         Some((axis, offsets)) if is_dense(&axis, rows) => (KeyIndex::Dense(axis), offsets, axis.extent as usize),
         Some((axis, offsets)) => sparse_index(axis, offsets, valid_rows),
-        None => {
-            let mut table = KeyTable::new(&KeyCode::new(keys.iter().map(|key| key.data_type().clone()).collect()));
-            let numbers = if keys.is_empty() { vec![0; rows] } else { table.by_hash(keys, rows)? };
-            let bound = table.bound();
-            (KeyIndex::Hashed(table.store, table.compiled.program.shape.clone()), numbers, bound)
-        }
+        None => hashed_index(batches, key_count, pool, &mut key_texts)?,
     };
 
     // This is a counting sort, so the rows of each key stay in their order.
@@ -76,12 +85,17 @@ pub fn build_lookup_table(
     is_row.append_n_non_nulls(null_row as usize);
     is_row.append_null();
     let order = UInt32Array::new(order.into(), is_row.finish());
-    let column = |values: &ArrayRef| Ok(Pinned::new(take(&compact(values)?, &order, None)?, true));
-    let columns = payload.iter().map(column).collect::<Result<_>>()?;
+    let positions = order.clone();
+    let column = move |parts: Vec<ArrayRef>| Ok(Pinned::new(take(&compact(&whole(&parts)?)?, &positions, None)?, true));
+    let payload = Vec::from_iter((key_count..key_count + slots.len()).map(parts));
+    let columns =
+        if rows >= MIN_PARALLEL_ROWS { pool.map(payload, column) } else { payload.into_iter().map(column).collect() }?;
     let mut range = None;
     if !search.bounds.is_empty() && most_matches > MOST_SCANNED_ROWS {
+        let inputs = (key_count + slots.len()..batches[0].num_columns()).map(|column| whole(&parts(column)));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let order = &order.values()[..null_row as usize];
-        let bounds = search.bounds.iter().map(|(op, value)| bound_values(*op, value, range_inputs, order));
+        let bounds = search.bounds.iter().map(|(op, value)| bound_values(*op, value, &inputs, order));
         range = Some(RangeIndex::new(&bounds.collect::<Result<Vec<_>>>()?, &starts)?);
     }
     let starts = (most_matches > 1 || null_row as usize != bound).then_some(starts);
@@ -91,7 +105,41 @@ pub fn build_lookup_table(
         2 => most_matches.min(ASSUMED_RANGE_MATCHES),
         _ => most_matches,
     };
-    Ok(LookupTable { index, starts, slots, columns, null_row, range, stops_at_first_match, most_matches })
+    Ok(LookupTable { index, key_texts, starts, slots, columns, null_row, range, stops_at_first_match, most_matches })
+}
+
+fn whole(parts: &[ArrayRef]) -> Result<ArrayRef> {
+    Ok(concat(&Vec::from_iter(parts.iter().map(AsRef::as_ref)))?)
+}
+
+/// Returns a [`KeyIndex::Hashed`], each row's number in it, and a bound on those numbers. If the index points into
+/// arrays of text, those are put in `key_texts`.
+fn hashed_index(
+    batches: &[RecordBatch],
+    key_count: usize,
+    pool: &TaskPool,
+    key_texts: &mut Vec<ArrayRef>,
+) -> Result<(KeyIndex, Vec<u32>, usize)> {
+    let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
+    let code = KeyCode::new(batches[0].columns()[..key_count].iter().map(|key| key.data_type().clone()).collect());
+    let mut table = KeyTable::new(&code);
+    let shape = table.compiled.program.shape.clone();
+    let mut numbers = if key_count == 0 { vec![0; rows] } else { vec![] };
+    let pieces = batches.iter().filter(|_| key_count > 0).flat_map(|batch| {
+        let piece = |start| batch.slice(start, (2 * SAMPLED_ROWS).min(batch.num_rows() - start));
+        (0..batch.num_rows()).step_by(2 * SAMPLED_ROWS).map(piece).map(|piece| piece.columns()[..key_count].to_vec())
+    });
+    for keys in pieces.clone() {
+        numbers.extend(table.by_hash(&keys, keys[0].len())?);
+        // Few keys fit the cache, and would not be worth an entry for each row.
+        if rows >= MIN_PARALLEL_ROWS && table.bound() >= SAMPLED_ROWS.max(numbers.len() / 3) {
+            let keys = index_batches(&code, pieces.collect(), pool)?;
+            *key_texts = keys.texts;
+            return Ok((KeyIndex::Hashed(EntryStore::new(keys.table), shape), keys.numbers, rows));
+        }
+    }
+    let bound = table.bound();
+    Ok((KeyIndex::Hashed(table.store, shape), numbers, bound))
 }
 
 /// Computes a bound's `value` for the rows `order` of `inputs`, and notes the rows for which that fails.
@@ -149,13 +197,12 @@ fn sparse_index<R: Iterator<Item = usize>>(
 
 /// Returns the range of a single integer key and each row's offset in it, if a bitmap of the range is no larger than a
 /// hash table would be, or small enough to stay in the cache.
-fn integer_axis(keys: &[ArrayRef], rows: usize) -> Result<Option<(Axis, Vec<u32>)>> {
+fn integer_axis(parts: &[ArrayRef], rows: usize) -> Result<Option<(Axis, Vec<u32>)>> {
     const CACHED_BITS: u64 = 1 << 23;
-    let [key] = keys else { return Ok(None) };
-    if types::integer_range(key.data_type()).is_none() {
+    if types::integer_range(parts[0].data_type()).is_none() {
         return Ok(None);
     }
-    let key = types::recast(key, &DataType::Int64)?;
+    let key = types::recast(&whole(parts)?, &DataType::Int64)?;
     let key = key.as_primitive::<Int64Type>();
     let widest = (128 * rows as u64).max(CACHED_BITS.min(4096 * rows as u64)).min(1 << 31);
     let range = min(key).zip(max(key)).filter(|(low, high)| high.abs_diff(*low) < widest);

@@ -4,7 +4,8 @@
 //! Rows are stored in the order of those numbers, so that when each number has exactly one row, as
 //! with most dimension tables, a probe is a bounds check and a load.
 
-use arrow::array::Array;
+use arrow::array::{Array, ArrayRef};
+use tailrace_common::types;
 use tailrace_plan::job::Slot;
 
 use crate::column::Pinned;
@@ -15,6 +16,8 @@ use crate::words::RowLayout;
 /// The rows of a join's build side, ordered and indexed by key.
 pub struct LookupTable {
     pub(crate) index: KeyIndex,
+    /// The arrays that hold the text of the keys, unless the index has copies.
+    pub(crate) key_texts: Vec<ArrayRef>,
     /// The rows of key number `n` are `starts[n]..starts[n + 1]`. If this is `None`, key `n` has row `n` alone.
     pub(crate) starts: Option<Vec<u32>>,
     pub(crate) slots: Vec<Slot>,
@@ -50,7 +53,7 @@ impl LookupTable {
         let columns = self.columns.iter().map(|column| column.array.get_buffer_memory_size());
         keys + self.range.as_ref().map_or(0, RangeIndex::size_bytes)
             + 4 * self.starts.as_ref().map_or(0, Vec::len)
-            + columns.sum::<usize>()
+            + columns.chain(self.key_texts.iter().map(|texts| types::rows_bytes(texts))).sum::<usize>()
     }
 
     /// Returns the most rows that one probe matches. For a search between two bounds this is a guess, but it is more

@@ -31,6 +31,8 @@ pub(crate) enum LoopOutput {
     Accumulate(Finder),
     /// Writes the number of the entry whose key is the values.
     Identify,
+    /// Writes the values as the words of a key, and then the key's hash.
+    Hash,
 }
 
 /// A loop that runs `steps` on each row, computes `values`, and hands them to its `output`.

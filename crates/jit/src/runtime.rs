@@ -32,7 +32,7 @@ pub struct Axis {
 /// A hash table, and the text that its accumulators point to.
 pub struct EntryStore {
     pub table: HashTable,
-    /// The values of `MIN` and `MAX` over text. Accumulators point to the boxes.
+    /// The texts that `MIN`, `MAX` and first rows keep. Accumulators point to the boxes.
     #[allow(clippy::vec_box)]
     pub extremes: Vec<Box<Vec<u8>>>,
 }
@@ -200,6 +200,21 @@ pub unsafe extern "C" fn extreme(
         value.clone_into(kept);
     }
     accumulator
+}
+
+/// Copies a text to the memory that `owner` points to, which is allocated if that is null. Returns the copy's address.
+pub unsafe extern "C" fn replace(
+    context: &mut LoopContext,
+    owner: &mut *mut Vec<u8>,
+    address: u64,
+    length: u64,
+) -> *const u8 {
+    // SAFETY: a loop that groups has a store, the text is a live value, and an owner is null or was set here.
+    let (store, value, kept) = unsafe { (&mut *context.store, text(address, length), owner.as_mut()) };
+    let kept = kept.unwrap_or_else(|| store.extremes.push_mut(Box::default()));
+    value.clone_into(kept);
+    *owner = kept;
+    kept.as_ptr()
 }
 
 /// Returns -1, 0 or 1 as text `a` is less than, equal to or greater than text `b`.

@@ -45,6 +45,7 @@ fn empty_accumulator(accumulator: &Accumulator) -> Vec<u64> {
     let wide = |value: i128| vec![value as u64, (value >> 64) as u64];
     match (accumulator.fold, accumulator.result_type()) {
         (Fold::Comoment, _) => vec![0; MOMENTS],
+        (Fold::FirstRow, _) => RowLayout::of_first_row(accumulator).blank,
         (Fold::SumExact, _) => wide(0),
         (Fold::BitAnd, _) => vec![u64::MAX],
         (Fold::Min | Fold::Max, DataType::Int64) => vec![if least { i64::MAX } else { i64::MIN } as u64],
@@ -83,6 +84,11 @@ impl RowLayout {
         RowLayout { values, accumulators, key_words, blank }
     }
 
+    /// Returns the layout of the fields that a [`Fold::FirstRow`] keeps.
+    pub fn of_first_row(accumulator: &Accumulator) -> RowLayout {
+        RowLayout::new(accumulator.args[1..].iter().map(|field| field.ty.clone()), &[])
+    }
+
     #[inline]
     pub fn width(&self) -> usize {
         self.blank.len()
@@ -118,6 +124,13 @@ impl RowLayout {
         let array = |(accumulator, at): &(Accumulator, usize)| {
             let at = self.key_words + at;
             match portable_type(accumulator) {
+                _ if let Some(order) = &accumulator.first_row => {
+                    let states = Vec::from_iter(rows.clone().map(|row| &row[at..]));
+                    // SAFETY: such an accumulator is a row of that layout, whose text is among its store's extremes.
+                    let fields = unsafe { RowLayout::of_first_row(accumulator).values(states.iter().copied()) }?;
+                    let packed = order.pack.run(&Vec::from_iter(fields.into_iter().map(Into::into)), states.len())?;
+                    Ok(arrow::compute::nullif(&packed, &BooleanArray::new(bits(rows.clone(), |row| row[at] == 0), None))?)
+                }
                 DataType::FixedSizeList(item, size) => {
                     let moments_of = |row: &[u64]| std::array::from_fn(|word| f64::from_bits(row[at + word]));
                     let moments: Vec<[f64; MOMENTS]> = rows.clone().map(moments_of).collect();

@@ -16,5 +16,5 @@ pub use join::{HashJoin, MergeJoin};
 pub use machine::{Topology, Urgency, has_fast_tier, memory_bytes, node_of, touched};
 pub use pairs::{Parts, Sorter};
 pub use selection::{CHUNK_ROWS, Mask, Selection};
-pub use simd::{Lane, Simd, prefetch, scan};
+pub use simd::{Lane, Simd, prefetch, prefetch_line, scan};
 pub use table::HashTable;

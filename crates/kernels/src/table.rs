@@ -36,6 +36,12 @@ impl HashTable {
         HashTable { index, entries, len: 0, max_indexed: KEYS, texts: vec![] }
     }
 
+    /// Returns a table of `len` entries that were indexed elsewhere. The index must have a free word.
+    pub fn from_parts(index: Vec<u64>, entries: Vec<u64>, len: usize) -> HashTable {
+        assert!(index.len().is_power_of_two() && len < index.len());
+        HashTable { index, entries, len, max_indexed: usize::MAX, texts: vec![] }
+    }
+
     /// Returns the memory that the table holds.
     pub fn size_bytes(&self) -> usize {
         8 * (self.index.len() + self.entries.capacity()) + self.texts.iter().map(Vec::capacity).sum::<usize>()

@@ -73,8 +73,8 @@ impl Results {
         let segments = execution.options.segments();
         let mut finishers = vec![];
         for (output, step) in outputs.into_iter().zip(&execution.origin.outputs) {
-            let finisher =
-                finishers.push_mut(OutputFinisher::new(output, &execution.options.budget, segments.is_some()));
+            let Options { budget, pool, .. } = &execution.options;
+            let finisher = finishers.push_mut(OutputFinisher::new(output, budget, pool, execution.simd, segments.is_some()));
             if let Some(segments) = segments {
                 restore_output(step, segments, finisher)?;
             }
@@ -109,9 +109,12 @@ impl Results {
                 return Ok(Event::Rows(output, batch));
             }
             for (output, finisher) in self.finishers.iter_mut().enumerate().filter(|_| self.ended && !self.stopped) {
-                if let Some(batch) = finisher.next_merged()? {
-                    return Ok(Event::Rows(output, batch));
+                while self.ready.is_empty() && let Some(batches) = finisher.next_held()? {
+                    self.ready.extend(batches.into_iter().map(|batch| (output, batch)));
                 }
+            }
+            if !self.ready.is_empty() {
+                continue;
             }
             if self.ended || self.finishers.iter().all(OutputFinisher::is_full) {
                 return Ok(Event::End);
@@ -130,12 +133,7 @@ impl Results {
                 }
                 Delivery::Barrier => return Ok(Event::Checkpoint(self.collect_checkpoint()?.into())),
                 Delivery::Nothing => break,
-                Delivery::End => {
-                    self.ended = true;
-                    for (output, finisher) in self.finishers.iter_mut().enumerate().filter(|_| !self.stopped) {
-                        self.ready.extend(finisher.flush()?.into_iter().map(|batch| (output, batch)));
-                    }
-                }
+                Delivery::End => self.ended = true,
             }
             if self.ready.is_empty() && !self.ended && Instant::now() >= deadline {
                 break;

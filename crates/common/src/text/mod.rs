@@ -2,6 +2,7 @@
 
 mod column;
 pub mod interval;
+pub mod json;
 pub mod number;
 pub mod pattern;
 pub mod postgres;
@@ -10,4 +11,4 @@ pub mod size;
 pub mod time;
 
 pub use column::{ColumnReader, Spelling, is_null_word, parse_bool};
-pub use show::{Show, of_scalar, show, show_json, show_json_with, write_json_string};
+pub use show::{Show, Snippet, of_scalar, show, show_json, show_json_with, write_json_string};

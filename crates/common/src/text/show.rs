@@ -1,13 +1,16 @@
 //! Writes values as plain text and as JSON.
 
+use std::cell::RefCell;
 use std::io::Write;
+use std::ops::Range;
 
-use arrow::array::{Array, AsArray};
+use arrow::array::{Array, AsArray, StringArray};
 use arrow::datatypes::*;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{Datelike, NaiveDate};
 use datafusion_common::ScalarValue;
 
+use crate::gather::{SHORT_BYTES, append, value_range};
 use crate::types;
 use crate::zone::Zone;
 
@@ -25,7 +28,6 @@ pub fn show(array: &dyn Array) -> Show<'_> {
             })
         }};
     }
-    let integer = |value: i64, out: &mut Vec<u8>| out.extend(itoa::Buffer::new().format(value).as_bytes());
     let zone = types::zone_of(array.data_type());
     match array.data_type() {
         DataType::Int8 => each!(Int8Type, |v, out| integer(v.into(), out)),
@@ -34,19 +36,29 @@ pub fn show(array: &dyn Array) -> Show<'_> {
         DataType::Int64 => each!(Int64Type, |v, out| integer(v, out)),
         DataType::Float32 => each!(Float32Type, |v, out| float(v, out)),
         DataType::Float64 => each!(Float64Type, |v, out| float(v, out)),
+        DataType::Decimal128(_, scale @ 0..) => {
+            let scale = *scale as usize;
+            each!(Decimal128Type, |v, out| decimal(v, scale, out))
+        }
+        DataType::Boolean => {
+            let truths = array.as_boolean();
+            Box::new(move |row, out| out.extend(if truths.value(row) { &b"true"[..] } else { b"false" }))
+        }
         DataType::Date32 => each!(Date32Type, |v, out| date(v.into(), out)),
-        DataType::Timestamp(TimeUnit::Microsecond, _) => each!(TimestampMicrosecondType, |v, out| {
-            timestamp(v.div_euclid(1_000_000), v.rem_euclid(1_000_000) * 1000, zone, out)
-        }),
-        DataType::Timestamp(TimeUnit::Nanosecond, _) => each!(TimestampNanosecondType, |v, out| {
-            timestamp(v.div_euclid(1_000_000_000), v.rem_euclid(1_000_000_000), zone, out)
-        }),
+        DataType::Timestamp(TimeUnit::Microsecond, _) => {
+            let clock = Timestamps::new(zone, b' ');
+            each!(TimestampMicrosecondType, |v, out| clock.write::<1_000_000>(v, out))
+        }
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => {
+            let clock = Timestamps::new(zone, b' ');
+            each!(TimestampNanosecondType, |v, out| clock.write::<1_000_000_000>(v, out))
+        }
         DataType::Interval(IntervalUnit::MonthDayNano) => {
             each!(IntervalMonthDayNanoType, |v, out| out.extend(super::interval::show(v).as_bytes()))
         }
         DataType::Utf8 => {
             let texts = array.as_string::<i32>();
-            Box::new(move |row, out| out.extend(texts.value(row).as_bytes()))
+            Box::new(move |row, out| append(out, texts.value_data(), value_range(texts.value_offsets(), row)))
         }
         DataType::Binary => Box::new(move |row, out| {
             out.extend(b"\\x");
@@ -104,37 +116,42 @@ pub fn show_json_with(array: &dyn Array, has_iso_times: bool) -> Show<'_> {
                 });
             })
         }
-        DataType::Timestamp(unit @ (TimeUnit::Microsecond | TimeUnit::Nanosecond), zone) if has_iso_times => {
-            let (ticks, per_second) = match unit {
-                TimeUnit::Microsecond => (array.as_primitive::<TimestampMicrosecondType>().values(), 1_000_000),
-                _ => (array.as_primitive::<TimestampNanosecondType>().values(), 1_000_000_000),
+        DataType::Timestamp(unit @ (TimeUnit::Microsecond | TimeUnit::Nanosecond), zone) => {
+            let ticks = match unit {
+                TimeUnit::Microsecond => array.as_primitive::<TimestampMicrosecondType>().values(),
+                _ => array.as_primitive::<TimestampNanosecondType>().values(),
             };
+            let clock = match has_iso_times {
+                true => Timestamps::new(None, b'T'),
+                false => Timestamps::new(types::zone_of(array.data_type()), b' '),
+            };
+            let closing = Snippet::new(if has_iso_times && zone.is_some() { b"Z\"" } else { b"\"" });
             Box::new(move |row, out| {
                 out.push(b'"');
-                timestamp(
-                    ticks[row].div_euclid(per_second),
-                    ticks[row].rem_euclid(per_second) * (1_000_000_000 / per_second),
-                    None,
-                    out,
-                );
-                if let Some(space) = out.iter_mut().rfind(|byte| **byte == b' ') {
-                    *space = b'T';
+                match unit {
+                    TimeUnit::Microsecond => clock.write::<1_000_000>(ticks[row], out),
+                    _ => clock.write::<1_000_000_000>(ticks[row], out),
                 }
-                out.extend(if zone.is_some() { &b"Z\""[..] } else { b"\"" });
+                closing.append_to(out);
             })
         }
+        DataType::Utf8 if needs_no_escapes(array.as_string()) => {
+            let texts = array.as_string::<i32>();
+            Box::new(move |row, out| {
+                out.push(b'"');
+                append(out, texts.value_data(), value_range(texts.value_offsets(), row));
+                out.push(b'"');
+            })
+        }
+        ty if ty.is_integer() || matches!(ty, DataType::Decimal128(..) | DataType::Boolean) => show(array),
         ty => {
             let plain = show(array);
-            let bare = ty.is_numeric() || *ty == DataType::Boolean;
+            let bare = ty.is_numeric();
             Box::new(move |row, out| {
                 let start = out.len();
                 out.extend((!bare).then_some(b'"'));
                 plain(row, out);
-                if !bare
-                    && out[start + 1..]
-                        .iter()
-                        .fold(true, |is_plain, byte| is_plain & !matches!(byte, ..b' ' | b'"' | b'\\'))
-                {
+                if !bare && is_plain_json(&out[start + 1..]) {
                     out.push(b'"');
                 } else if !bare || matches!(out.last(), Some(b'N' | b'y')) {
                     let text = out.split_off(start);
@@ -143,11 +160,38 @@ pub fn show_json_with(array: &dyn Array, has_iso_times: bool) -> Show<'_> {
             })
         }
     };
-    let nulls = array.logical_nulls();
-    Box::new(move |row, out| match &nulls {
-        Some(nulls) if nulls.is_null(row) => out.extend(b"null"),
-        _ => value(row, out),
-    })
+    let Some(nulls) = array.logical_nulls().filter(|nulls| nulls.null_count() > 0) else { return value };
+    Box::new(move |row, out| if nulls.is_null(row) { out.extend(b"null") } else { value(row, out) })
+}
+
+fn is_plain_json(text: &[u8]) -> bool {
+    text.iter().fold(true, |is_plain, byte| is_plain & !matches!(byte, ..b' ' | b'"' | b'\\'))
+}
+
+/// Returns true if no value of a column has a character that JSON escapes. One pass over all is faster than one over
+/// each.
+fn needs_no_escapes(texts: &StringArray) -> bool {
+    let offsets = texts.value_offsets();
+    is_plain_json(&texts.value_data()[offsets[0] as usize..offsets[texts.len()] as usize])
+}
+
+/// A text that is appended many times. A short one is copied without a call.
+pub struct Snippet {
+    padded: Vec<u8>,
+    len: usize,
+}
+
+impl Snippet {
+    /// Copies a text.
+    pub fn new(text: &[u8]) -> Snippet {
+        Snippet { padded: [text, &[0; SHORT_BYTES]].concat(), len: text.len() }
+    }
+
+    /// Appends the text.
+    #[inline]
+    pub fn append_to(&self, out: &mut Vec<u8>) {
+        append(out, &self.padded, 0..self.len);
+    }
 }
 
 /// Writes text as a JSON string.
@@ -198,31 +242,175 @@ fn date(days: i64, out: &mut Vec<u8>) {
     const ERA_DAYS: i64 = 146_097;
     let date = NaiveDate::from_epoch_days(days.rem_euclid(ERA_DAYS) as i32).unwrap_or_default();
     match i64::from(date.year()) + days.div_euclid(ERA_DAYS) * 400 {
-        year @ 1000.. => out.extend(itoa::Buffer::new().format(year).as_bytes()),
+        year @ 1000.. => integer(year, out),
         year => put(out, format_args!("{year:04}")),
     }
     two_digits(b'-', date.month().into(), out);
     two_digits(b'-', date.day().into(), out);
 }
 
-fn timestamp(utc_seconds: i64, nanos: i64, zone: Option<Zone>, out: &mut Vec<u8>) {
-    let offset = zone.map(|zone| zone.offset_at(utc_seconds));
-    let seconds = utc_seconds + offset.unwrap_or(0);
-    date(seconds.div_euclid(86_400), out);
-    let seconds = seconds.rem_euclid(86_400);
-    two_digits(b' ', seconds / 3600, out);
-    two_digits(b':', seconds / 60 % 60, out);
-    two_digits(b':', seconds % 60, out);
-    if nanos != 0 {
-        out.push(b'.');
-        out.extend(&itoa::Buffer::new().format(1_000_000_000 + nanos).as_bytes()[1..]);
-        while out.pop_if(|digit| *digit == b'0').is_some() {}
+/// Returns the eight digits of a number below 100,000,000, with the first in the lowest byte. Each step splits all the
+/// groups of digits in a word at once.
+#[inline]
+fn eight_digits(value: u64) -> u64 {
+    let halves = (value / 10_000) | ((value % 10_000) << 32);
+    let hundreds = ((halves * 10_486) >> 20) & 0x0000_007f_0000_007f;
+    let pairs = hundreds | ((halves - 100 * hundreds) << 16);
+    let tens = ((pairs * 103) >> 10) & 0x000f_000f_000f_000f;
+    tens | ((pairs - 10 * tens) << 8)
+}
+
+/// Appends the first `count` of some [`eight_digits`].
+#[inline]
+fn append_digits(digits: u64, count: usize, out: &mut Vec<u8>) {
+    let end = out.len() + count;
+    out.extend_from_slice(&(digits | u64::from_ne_bytes([b'0'; 8])).to_le_bytes());
+    out.truncate(end);
+}
+
+/// Writes a number with leading zeros up to `width` digits, which is at least 1.
+#[inline]
+fn unsigned(value: u64, width: usize, out: &mut Vec<u8>) {
+    const EIGHT_DIGITS: u64 = 100_000_000;
+    if value >= EIGHT_DIGITS || width > 8 {
+        unsigned(value / EIGHT_DIGITS, width.saturating_sub(8).max(1), out);
+        return append_digits(eight_digits(value % EIGHT_DIGITS), 8, out);
     }
-    if let Some(offset) = offset {
-        two_digits(if offset < 0 { b'-' } else { b'+' }, offset.abs() / 3600, out);
-        two_digits(b':', offset.abs() / 60 % 60, out);
-        if offset % 60 != 0 {
-            two_digits(b':', offset.abs() % 60, out);
+    let digits = eight_digits(value);
+    let skipped = (digits.trailing_zeros() as usize / 8).min(8 - width);
+    append_digits(digits >> (8 * skipped), 8 - skipped, out);
+}
+
+#[inline]
+fn integer(value: i64, out: &mut Vec<u8>) {
+    if value < 0 {
+        out.push(b'-');
+    }
+    unsigned(value.unsigned_abs(), 1, out);
+}
+
+fn decimal(value: i128, scale: usize, out: &mut Vec<u8>) {
+    if value < 0 {
+        out.push(b'-');
+    }
+    match u64::try_from(value.unsigned_abs()) {
+        Ok(value) if scale == 0 => unsigned(value, 1, out),
+        Ok(value) if let Some(unit) = 10u64.checked_pow(scale as u32) => {
+            unsigned(value / unit, 1, out);
+            out.push(b'.');
+            unsigned(value % unit, scale, out);
         }
+        _ => {
+            put(out, format_args!("{:0width$}", value.unsigned_abs(), width = scale + 1));
+            if scale > 0 {
+                out.insert(out.len() - scale, b'.');
+            }
+        }
+    }
+}
+
+/// Writes timestamps. It keeps the text of the latest second, which the next row usually shares.
+struct Timestamps {
+    zone: Option<Zone>,
+    /// The byte between the date and the time.
+    separator: u8,
+    latest: RefCell<Second>,
+}
+
+/// The text of a second: the date and the time, then the zone's offset, and then padding.
+#[derive(Default)]
+struct Second {
+    utc_seconds: Option<i64>,
+    text: Vec<u8>,
+    offset: Range<usize>,
+}
+
+impl Timestamps {
+    fn new(zone: Option<Zone>, separator: u8) -> Timestamps {
+        Timestamps { zone, separator, latest: RefCell::default() }
+    }
+
+    #[inline]
+    fn write<const PER_SECOND: i64>(&self, ticks: i64, out: &mut Vec<u8>) {
+        let second = &mut *self.latest.borrow_mut();
+        if second.utc_seconds != Some(ticks.div_euclid(PER_SECOND)) {
+            self.describe(ticks.div_euclid(PER_SECOND), second);
+        }
+        append(out, &second.text, 0..second.offset.start);
+        let nanos = (ticks.rem_euclid(PER_SECOND) * (1_000_000_000 / PER_SECOND)) as u64;
+        if nanos != 0 {
+            let digits = eight_digits(nanos / 10);
+            out.push(b'.');
+            if nanos.is_multiple_of(10) {
+                append_digits(digits, 8 - digits.leading_zeros() as usize / 8, out);
+            } else {
+                append_digits(digits, 8, out);
+                out.push(b'0' + (nanos % 10) as u8);
+            }
+        }
+        if self.zone.is_some() {
+            append(out, &second.text, second.offset.clone());
+        }
+    }
+
+    fn describe(&self, utc_seconds: i64, second: &mut Second) {
+        let out = &mut second.text;
+        let offset = self.zone.map(|zone| zone.offset_at(utc_seconds));
+        let seconds = utc_seconds + offset.unwrap_or(0);
+        out.clear();
+        date(seconds.div_euclid(86_400), out);
+        let seconds = seconds.rem_euclid(86_400);
+        two_digits(self.separator, seconds / 3600, out);
+        two_digits(b':', seconds / 60 % 60, out);
+        two_digits(b':', seconds % 60, out);
+        let start = out.len();
+        if let Some(offset) = offset {
+            two_digits(if offset < 0 { b'-' } else { b'+' }, offset.abs() / 3600, out);
+            two_digits(b':', offset.abs() / 60 % 60, out);
+            if offset % 60 != 0 {
+                two_digits(b':', offset.abs() % 60, out);
+            }
+        }
+        second.offset = start..out.len();
+        second.utc_seconds = Some(utc_seconds);
+        out.extend([0; SHORT_BYTES]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{Decimal128Array, Int64Array, TimestampNanosecondArray};
+    use rand::prelude::*;
+
+    use super::*;
+
+    fn texts(array: &dyn Array) -> Vec<String> {
+        let show = show(array);
+        let text = |row| {
+            let mut out = vec![];
+            show(row, &mut out);
+            String::from_utf8(out).unwrap()
+        };
+        (0..array.len()).map(text).collect()
+    }
+
+    /// The standard library, Arrow and chrono are the plain twins.
+    #[test]
+    fn numbers_and_times_are_written_as_the_libraries_write_them() {
+        let mut random = StdRng::seed_from_u64(5);
+        let mut number = || (random.random::<i64>() >> random.random_range(0..64)) / 10i64.pow(random.random_range(0..4));
+        let numbers = Vec::from_iter((0..20_000).map(|_| number()).chain([0, i64::MIN, i64::MAX, 100_000_000]));
+        assert_eq!(texts(&Int64Array::from(numbers.clone())), Vec::from_iter(numbers.iter().map(i64::to_string)));
+        for (scale, factor) in [(0, 1), (2, 1), (9, 1), (19, 3), (20, 1), (0, 1 << 50), (4, 1 << 50), (38, 1)] {
+            let decimals = Decimal128Array::from_iter_values(numbers.iter().map(|number| i128::from(*number) * factor));
+            let decimals = decimals.with_precision_and_scale(38, scale).unwrap();
+            assert_eq!(texts(&decimals), Vec::from_iter((0..decimals.len()).map(|row| decimals.value_as_string(row))));
+        }
+        let nanos = Vec::from_iter(numbers.iter().flat_map(|number| [*number, number / 1000 * 1000, number / 10 * 10]));
+        let plain = |nanos: &i64| {
+            let text = chrono::DateTime::from_timestamp_nanos(*nanos).format("%F %T%.9f").to_string();
+            text.trim_end_matches('0').trim_end_matches('.').to_owned()
+        };
+        assert_eq!(texts(&TimestampNanosecondArray::from(nanos.clone())), Vec::from_iter(nanos.iter().map(plain)));
     }
 }

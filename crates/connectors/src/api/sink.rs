@@ -9,6 +9,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Fields, SchemaRef};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
 
@@ -37,8 +38,8 @@ pub struct Writing<'a> {
     pub resumable: Option<Resumable>,
     /// Where the sink's warnings go.
     pub notify: Notify,
-    /// How many threads may encode the rows.
-    pub threads: usize,
+    /// The workers, which may encode the rows.
+    pub pool: TaskPool,
     /// This is set when the user asks the job to stop.
     pub interrupt: Arc<AtomicBool>,
 }

@@ -40,9 +40,9 @@ struct NetworkSink<P> {
 }
 
 pub fn open<P: Protocol>(writing: Writing) -> Result<Box<dyn Sink>> {
-    let Writing { options, schema, is_unbounded, notify, interrupt, threads, .. } = writing;
+    let Writing { options, schema, is_unbounded, notify, interrupt, pool, .. } = writing;
     let mut style =
-        Style::of_format(options, super::format::<P>(options)?.unwrap_or(FileFormat::Json), "", schema, threads)?;
+        Style::of_format(options, super::format::<P>(options)?.unwrap_or(FileFormat::Json), "", schema, &pool)?;
     style.has_header &= options.flag("header")?.unwrap_or(P::MESSAGE_BYTES.is_none());
     let connections = Connections::open(&Endpoint::new(options)?, &Cancellation::after(&interrupt), &notify)?;
     let mut sink = NetworkSink::<P> { connections, style, peer: None, is_unbounded, notify, protocol: PhantomData };

@@ -81,7 +81,7 @@ pub struct Bag<E> {
     pub is_set: bool,
     asks: Vec<OrderStatistic>,
     element_type: DataType,
-    simd: Simd,
+    pub simd: Simd,
     element: PhantomData<E>,
 }
 
@@ -139,6 +139,23 @@ impl<E: Element> Bag<E> {
         let before = answers.values.len();
         answer(&self.asks, values, &mut answers.values);
         answers.lengths.push(answers.values.len() - before);
+    }
+
+    /// Does what [`Bag::answer`] does, for values in any order.
+    pub fn answer_unsorted(&self, mut values: Vec<E>, answers: &mut Answers<E>) {
+        let mut placed = 0..0;
+        if self.is_set {
+            E::drop_repeats(self.simd, &mut values);
+        } else if !self.asks_ranks() || self.asks.len() > 4 || values.len() <= self.simd.most_worth_sorting() {
+            E::sort(self.simd, &mut values);
+            placed = 0..values.len();
+        }
+        self.answer(&mut Values { values, placed }, answers);
+    }
+
+    /// Returns true if all that is asked of the bag is the values at some ranks.
+    pub fn asks_ranks(&self) -> bool {
+        !self.asks.is_empty() && !self.asks.contains(&OrderStatistic::Mode)
     }
 
     pub fn finish(&self, answers: Answers<E>) -> Result<ArrayRef> {
@@ -218,19 +235,8 @@ impl<E: Element> Monoid for Bag<E> {
     }
 
     fn results(&self, states: Vec<Vec<E>>, _: &DataType) -> Result<ArrayRef> {
-        let most_sorted = self.simd.most_worth_sorting();
         let mut answers = self.answers();
-        let by_rank = (1..=4).contains(&self.asks.len()) && !self.asks.contains(&OrderStatistic::Mode);
-        for mut values in states {
-            let mut placed = 0..0;
-            if self.is_set {
-                E::drop_repeats(self.simd, &mut values);
-            } else if !by_rank || values.len() <= most_sorted {
-                E::sort(self.simd, &mut values);
-                placed = 0..values.len();
-            }
-            self.answer(&mut Values { values, placed }, &mut answers);
-        }
+        states.into_iter().for_each(|values| self.answer_unsorted(values, &mut answers));
         self.finish(answers)
     }
 

@@ -11,7 +11,9 @@ pub mod queues;
 pub mod ranges;
 pub mod retractable;
 mod sketch;
+mod sorted_panes;
 pub mod stacks;
+mod text_set;
 mod user;
 
 use std::cmp::Ordering;
@@ -177,6 +179,7 @@ fn build<B: Build>(accumulator: &Accumulator, simd: Simd, builder: B) -> B::Buil
         (Fold::Max, _) => builder.build(Extreme(Ordering::Greater)),
         (Fold::Bag | Fold::Set, DataType::Int64) => builder.build_bag(Bag::<i64>::new(accumulator, simd)),
         (Fold::Bag | Fold::Set, _) => builder.build_bag(Bag::<Text>::new(accumulator, simd)),
+        (Fold::FirstRow, _) => unreachable!("only compiled loops keep rows unpacked"),
         (Fold::SetSketch, _) => builder.build(sketch::Distinct),
         (Fold::BagSketch, _) => builder.build(sketch::Quantiles(accumulator.asks.clone())),
         (Fold::User, _) => match accumulator.user.clone().expect("a user's accumulator has its function") {

@@ -1,12 +1,16 @@
 //! Keeps one accumulator's states in numbered vectors, which an operator uses as the two stacks of a sliding window.
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::datatypes::DataType;
 use tailrace_common::Result;
 use tailrace_expr::aggregate::Accumulator;
 use tailrace_kernels::Simd;
 
+use super::bag::{Bag, Element};
+use super::sorted_panes::SortedPanes;
+use super::text_set::TextSet;
 use super::{Arguments, Build, Monoid};
+use crate::columns::lists;
 
 /// The number of a vector of states.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,15 +65,61 @@ pub trait Stacks {
 
 /// Returns empty vectors for the states of an accumulator.
 pub fn of(accumulator: &Accumulator, simd: Simd) -> Box<dyn Stacks> {
-    struct Builder(DataType);
-    impl Build for Builder {
-        type Built = Box<dyn Stacks>;
+    super::build(accumulator, simd, Builder { accumulator, shares_panes: false })
+}
 
-        fn build(self, monoid: impl Monoid) -> Box<dyn Stacks> {
-            Box::new(States { monoid, ty: self.0, vectors: vec![vec![]; FIXED_VECTORS] })
+/// Does what [`of`] does, for panes that are each merged into many windows after a [`Stacks::tidy`].
+pub fn of_shared_panes(accumulator: &Accumulator, simd: Simd) -> Box<dyn Stacks> {
+    super::build(accumulator, simd, Builder { accumulator, shares_panes: true })
+}
+
+/// Returns vectors that keep nothing, and give empty sets. They stand in for a set that is kept in another way.
+pub fn of_empty_sets(accumulator: &Accumulator) -> Box<dyn Stacks> {
+    Builder { accumulator, shares_panes: false }.build(EmptySet(accumulator.args[0].ty.clone()))
+}
+
+struct Builder<'a> {
+    accumulator: &'a Accumulator,
+    shares_panes: bool,
+}
+
+impl Build for Builder<'_> {
+    type Built = Box<dyn Stacks>;
+
+    fn build(self, monoid: impl Monoid) -> Box<dyn Stacks> {
+        Box::new(States { monoid, ty: self.accumulator.result_type(), vectors: vec![vec![]; FIXED_VECTORS] })
+    }
+
+    fn build_bag(self, bag: Bag<impl Element>) -> Box<dyn Stacks> {
+        match self.accumulator.args[0].ty.clone() {
+            ty if bag.is_set && ty != DataType::Int64 => self.build(TextSet::new(ty)),
+            _ if self.shares_panes && bag.asks_ranks() => self.build(SortedPanes(bag)),
+            _ => self.build(bag),
         }
     }
-    super::build(accumulator, simd, Builder(accumulator.result_type()))
+}
+
+/// A set of values of some type that stays empty.
+struct EmptySet(DataType);
+
+impl Monoid for EmptySet {
+    type State = ();
+
+    fn empty(&self) {}
+
+    fn merge(&self, _: &mut (), _: &()) {}
+
+    fn adder(&self, _: &[ArrayRef]) -> impl Fn(&mut (), usize) {
+        |_, _| {}
+    }
+
+    fn read<'a>(&self, _: &'a dyn Array, _: usize) -> impl Iterator<Item = ()> + 'a {
+        std::iter::repeat(())
+    }
+
+    fn portable(&self, states: Vec<()>, _: &DataType) -> Result<ArrayRef> {
+        lists(new_empty_array(&self.0), vec![0; states.len()])
+    }
 }
 
 struct States<M: Monoid> {

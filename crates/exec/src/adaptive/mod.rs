@@ -26,7 +26,7 @@ pub use self::filters::{EmitLoop, FilterOrder, Filters, spread_chunks};
 use self::sampling::Sampler;
 use crate::batch::Batch;
 use crate::faults::FaultInjector;
-use crate::panics::catch_panic;
+use tailrace_common::panics::catch_panic;
 
 /// Smaller batches are not sampled: they tell too little, and cost too little to matter.
 const MIN_SAMPLE_ROWS: usize = 1024;

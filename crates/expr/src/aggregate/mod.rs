@@ -20,10 +20,11 @@ use tailrace_common::error::counted;
 use tailrace_common::types::{self, WIDE};
 use tailrace_common::{Error, Result};
 
-use crate::expr::{Expr, Op, ScalarValue};
+use crate::expr::{Expr, Kind, Op, ScalarValue};
 use crate::functions::array;
+use crate::functions::order::Packing;
 use crate::sort_key::SortKey;
-use crate::{Purity, kernel, user};
+use crate::{Kernel, Purity, kernel, user};
 
 /// The functions that need `OVER`, or that mean something else with it.
 pub const WINDOW_FUNCTIONS: [&str; 11] = [
@@ -73,6 +74,9 @@ pub enum Fold {
     BagSketch,
     /// Runs a user's aggregate, and gives its state as bytes.
     User,
+    /// Keeps the fields of the first row in some order, and gives them packed. Only compiled loops have this, in the
+    /// place of the `Min` or `Max` of packed rows.
+    FirstRow,
 }
 
 impl Fold {
@@ -130,12 +134,47 @@ pub struct Accumulator {
     /// For [`Fold::User`], the aggregate.
     #[serde(with = "tailrace_common::wire")]
     pub user: Option<user::Function>,
+    /// For [`Fold::FirstRow`], the order of the fields. Those are the arguments after the first, which is the condition
+    /// under which a row counts.
+    pub first_row: Option<RowOrder>,
+}
+
+/// How rows of some fields are ordered and packed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RowOrder {
+    /// For each field, whether it descends, and whether NULL is first.
+    pub directions: Vec<(bool, bool)>,
+    /// The kernel that packs the fields.
+    pub pack: Kernel,
 }
 
 impl Accumulator {
+    /// If this keeps the least or the greatest packed row, returns an accumulator with the same result that compares the
+    /// fields themselves, and packs only one row for each group.
+    pub fn as_first_row(&self) -> Option<Accumulator> {
+        const MAX_FIELDS: usize = 16;
+        let ([packed], Fold::Min | Fold::Max) = (&self.args[..], self.fold) else { return None };
+        let (condition, packed) = match (&packed.kind, &packed.args[..]) {
+            (Kind::Op(Op::Case), [condition, packed, other]) if other.as_literal().is_some_and(ScalarValue::is_null) => {
+                (condition.clone(), packed)
+            }
+            _ => (Expr::literal(true), packed),
+        };
+        let (pack, directions) = Packing::directions(packed)?;
+        let is_comparable = |field: &Expr| types::is_scalar(&field.ty) && !matches!(field.ty, Interval(_) | Null);
+        let is_last = self.fold == Fold::Max;
+        let directions = directions.into_iter().map(|(descends, nulls_first)| (descends != is_last, nulls_first != is_last));
+        // A field that can fail is computed only for the rows that count.
+        let guarded = |field: &Expr| if field.can_fail() { field.clone().only_if(condition.clone()) } else { field.clone() };
+        (packed.args.len() <= MAX_FIELDS && packed.args.iter().all(is_comparable)).then(|| Accumulator {
+            first_row: Some(RowOrder { directions: directions.collect(), pack: pack.clone() }),
+            ..Accumulator::new(Fold::FirstRow, Vec::from_iter([condition.clone()].into_iter().chain(packed.args.iter().map(guarded))))
+        })
+    }
+
     /// Makes an accumulator that has no order statistics and is not a user's.
     pub fn new(fold: Fold, args: impl Into<Vec<Expr>>) -> Accumulator {
-        Accumulator { fold, args: args.into(), asks: vec![], user: None }
+        Accumulator { fold, args: args.into(), asks: vec![], user: None, first_row: None }
     }
 
     /// Returns the type of the accumulator's value in the finishing expression.
@@ -145,7 +184,7 @@ impl Accumulator {
             Fold::SumFloat | Fold::Comoment => Float64,
             Fold::Min | Fold::Max => self.args[0].ty.clone(),
             Fold::Bag | Fold::BagSketch => types::array_of(self.args[0].ty.clone()),
-            Fold::User => Binary,
+            Fold::User | Fold::FirstRow => Binary,
             _ => Int64,
         }
     }

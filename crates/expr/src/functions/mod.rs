@@ -16,6 +16,7 @@ mod rows;
 mod scalar;
 pub mod strings;
 pub mod time;
+pub mod together;
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;

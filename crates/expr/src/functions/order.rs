@@ -11,9 +11,9 @@ use tailrace_common::wire::{Portable, Wire};
 use tailrace_common::{Result, types};
 
 use super::array;
-use crate::expr::Expr;
+use crate::expr::{Expr, Kind};
 use crate::sort_key::SortKey;
-use crate::{Purity, kernel};
+use crate::{Kernel, Purity, kernel};
 
 /// Returns an integer that compares as a double does. -0.0 equals 0.0, and all NaNs are equal and the greatest.
 #[inline]
@@ -72,6 +72,10 @@ pub(crate) fn from_ordinal(ordinal: Expr, ty: &DataType) -> Result<Expr> {
     }
 }
 
+/// How the name of a kernel that packs rows spells each field's direction: ascending or descending, and then whether
+/// NULL is first.
+const DIRECTIONS: [&str; 4] = ["a", "an", "d", "dn"];
+
 /// An encoding of sort keys and then a value, as bytes that compare as the keys do. The value can be decoded from them.
 #[derive(Clone)]
 pub struct Packing {
@@ -92,7 +96,7 @@ impl Packing {
             let is_float_key = index < keys.len() && value.ty.is_floating();
             let value = ordinal(&value)?.filter(|_| is_float_key).unwrap_or(value);
             fields.push((Wire(value.ty.clone()), descending, nulls_first));
-            name += [["_a", "_an"], ["_d", "_dn"]][usize::from(descending)][usize::from(nulls_first)];
+            name = format!("{name}_{}", DIRECTIONS[2 * usize::from(descending) + usize::from(nulls_first)]);
             args.push(value);
         }
         let packer = Wire(Packer::from_form(fields)?);
@@ -101,6 +105,15 @@ impl Packing {
             Ok(Arc::new(packer.converter.convert_columns(&columns)?.try_into_binary()?))
         });
         Ok(Packing { packer, packed: Expr::call(&name, Purity::Total, args, Binary, pack), ty: value.ty })
+    }
+
+    /// If an expression is the `packed` of some packing, returns its kernel, and for each field whether it descends and
+    /// whether NULL is first.
+    pub(crate) fn directions(packed: &Expr) -> Option<(&Kernel, Vec<(bool, bool)>)> {
+        let Kind::Call(kernel) = &packed.kind else { return None };
+        let direction = |word| DIRECTIONS.iter().position(|known| *known == word).map(|at| (at >= 2, at % 2 == 1));
+        let words = kernel.name.strip_prefix("pack_").filter(|_| !kernel.body.is_local())?;
+        Some((kernel, words.split('_').map(direction).collect::<Option<_>>()?))
     }
 
     /// Returns the expression that decodes the value from packed rows. NULL stays NULL.

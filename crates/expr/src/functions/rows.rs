@@ -1,8 +1,10 @@
-//! Reads the fields of ROW values.
+//! Reads the fields of ROW values, and makes ROWs of text.
 
-use arrow::array::{Array, AsArray, make_array};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, StructArray, make_array};
 use arrow::buffer::NullBuffer;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Field, Fields};
 use tailrace_common::{Error, Result, types};
 
 use super::{Bind, array, exactly, misuse};
@@ -46,4 +48,14 @@ fn field(row: Expr, name: Expr) -> Result<Expr> {
             Ok(make_array(child.to_data().into_builder().nulls(nulls).build()?))
         }),
     ))
+}
+
+/// Returns the fields of a ROW of texts, which are named by their numbers.
+pub(super) fn text_fields(count: usize) -> Fields {
+    (1..=count).map(|number| Field::new(number.to_string(), DataType::Utf8, true)).collect()
+}
+
+/// Returns some columns of text as one of ROWs.
+pub(super) fn row_of_texts(columns: Vec<ArrayRef>) -> Result<ArrayRef> {
+    Ok(Arc::new(StructArray::try_new(text_fields(columns.len()), columns, None)?))
 }

@@ -91,7 +91,8 @@ impl Generator<'_> {
             (self.field(axis + offset_of!(Axis, base)), self.field(axis + offset_of!(Axis, extent)))
         };
         let axes = (0..program.values.len().min(MAX_AXES)).map(axis).collect();
-        let registers = (program.values.is_empty() && !program.is_wide).then(|| {
+        let has_rows = program.shape.accumulators.iter().any(|(accumulator, _)| accumulator.fold == Fold::FirstRow);
+        let registers = (program.values.is_empty() && !program.is_wide && !has_rows).then(|| {
             let load = |(accumulator, at): &(Accumulator, usize)| {
                 self.load_accumulator(dense, accumulator, *at).into_iter().map(|part| self.variable(part)).collect()
             };
@@ -128,6 +129,11 @@ impl Generator<'_> {
                 Arguments::Unevaluated => self.arguments(accumulator),
             };
             let Some(args) = args else { continue };
+            if accumulator.fold == Fold::FirstRow {
+                let state = self.b.ins().iadd_imm_s(group, 8 * *at as i64);
+                self.keep_if_first(accumulator, state, &args);
+                continue;
+            }
             let variables = groups.registers.as_ref().map(|registers| &registers[index]);
             let done = self.b.create_block();
             if let Some(null) = args.iter().fold(None, |null, arg| self.either(null, arg.null)) {
@@ -229,8 +235,8 @@ impl Generator<'_> {
             Fold::BitAnd => vec![self.b.ins().band(state[0], value)],
             Fold::BitOr => vec![self.b.ins().bor(state[0], value)],
             Fold::BitXor => vec![self.b.ins().bxor(state[0], value)],
-            Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch | Fold::User => {
-                unreachable!("these are not compiled")
+            Fold::Present | Fold::Bag | Fold::Set | Fold::SetSketch | Fold::BagSketch | Fold::User | Fold::FirstRow => {
+                unreachable!("these are not folded in registers")
             }
             Fold::SumFloat => vec![self.b.ins().fadd(state[0], value)],
             Fold::SumExact => {

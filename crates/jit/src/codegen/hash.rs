@@ -18,7 +18,7 @@ pub(super) static SEED: LazyLock<i64> = LazyLock::new(|| RandomState::new().hash
 
 /// A key's words and their hash.
 pub(super) struct HashedKey {
-    words: Vec<Value>,
+    pub words: Vec<Value>,
     /// The index of each text's length among the words. Its address and its first bytes follow.
     texts: Vec<usize>,
     pub hash: Value,
@@ -44,9 +44,13 @@ impl Generator<'_> {
         }
         for at in &texts {
             let running = self.variable(hash);
-            self.each_tail_word(words[*at], |this, offset| {
-                let (hash, word) = (this.b.use_var(running), this.word_at(words[at + 1], offset));
-                let hash = this.mix(hash, word);
+            self.each_tail_block(words[*at], |this, offsets| {
+                let [a, b, c, d] = offsets.map(|offset| this.word_at(words[at + 1], offset));
+                let hash = this.b.use_var(running);
+                let other = this.int(SEED.rotate_left(29));
+                let (first, second) = (this.mix(hash, a), this.mix(other, c));
+                let (first, second) = (this.mix(first, b), this.mix(second, d));
+                let hash = this.b.ins().iadd(first, second);
                 this.b.def_var(running, hash);
             });
             hash = self.b.use_var(running);

@@ -8,6 +8,7 @@ mod cast;
 mod expr;
 mod group;
 mod hash;
+mod ordered;
 mod prefetch;
 mod probe;
 mod range;
@@ -139,6 +140,12 @@ impl Generator<'_> {
                 self.writing(|this, out| this.emit_wide_rows(rows, base, lookups, out))
             }
             LoopOutput::Emit(lookups) => self.writing(|this, out| this.emit_rows(rows, base, lookups, out)),
+            LoopOutput::Hash => self.writing(|this, out| {
+                this.each_result(rows, &program.steps, &program.values, &mut |this, keys| {
+                    let key = this.key(keys, &program.shape);
+                    this.write(out, &[&key.words[..], &[key.hash]].concat(), None);
+                })
+            }),
             LoopOutput::Identify => self.writing(|this, out| {
                 this.each_result(rows, &program.steps, &program.values, &mut |this, keys| {
                     let id = this.find_or_insert(keys);

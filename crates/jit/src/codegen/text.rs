@@ -40,20 +40,25 @@ impl Generator<'_> {
         self.take_variable(head)
     }
 
-    /// Calls `body` with the offset of each word after the head. The last may overlap the one before.
-    pub(super) fn each_tail_word(&mut self, length: Value, body: impl FnOnce(&mut Self, Value)) {
+    /// Calls `body` with the offsets of the words after the head, four at a time. Those that would pass the end overlap
+    /// earlier ones, so a text of 9 to 40 bytes takes the same branches whatever its length.
+    pub(super) fn each_tail_block(&mut self, length: Value, body: impl FnOnce(&mut Self, [Value; 4])) {
         let first = self.int(8);
         let (cursor, top, done) = (self.variable(first), self.b.create_block(), self.b.create_block());
-        self.continue_at(top);
+        let has_tail = self.b.ins().icmp(IntCC::UnsignedLessThan, first, length);
+        self.b.ins().brif(has_tail, top, &[], done, &[]);
+        self.b.switch_to_block(top);
         let offset = self.b.use_var(cursor);
-        let more = self.b.ins().icmp(IntCC::UnsignedLessThan, offset, length);
-        self.unless(more, done);
         let last = self.b.ins().iadd_imm_s(length, -8);
-        let within = self.b.ins().umin(offset, last);
-        body(self, within);
-        let offset = self.b.ins().iadd_imm_s(offset, 8);
+        let offsets = [0, 8, 16, 24].map(|bytes| {
+            let offset = self.b.ins().iadd_imm_s(offset, bytes);
+            self.b.ins().umin(offset, last)
+        });
+        body(self, offsets);
+        let offset = self.b.ins().iadd_imm_s(offset, 32);
         self.b.def_var(cursor, offset);
-        self.b.ins().jump(top, &[]);
+        let more = self.b.ins().icmp(IntCC::UnsignedLessThan, offset, length);
+        self.b.ins().brif(more, top, &[], done, &[]);
         self.b.switch_to_block(done);
     }
 
@@ -70,9 +75,14 @@ impl Generator<'_> {
 
     /// Jumps to `differ` unless two texts of one length are equal after their first eight bytes.
     pub(super) fn require_equal_tails(&mut self, a: Value, b: Value, length: Value, differ: Block) {
-        self.each_tail_word(length, |this, offset| {
-            let (a, b) = (this.word_at(a, offset), this.word_at(b, offset));
-            this.require_equal(a, b, differ);
+        self.each_tail_block(length, |this, offsets| {
+            let mut difference = this.int(0);
+            for offset in offsets {
+                let (a, b) = (this.word_at(a, offset), this.word_at(b, offset));
+                let differing = this.b.ins().bxor(a, b);
+                difference = this.b.ins().bor(difference, differing);
+            }
+            this.leave_if(difference, differ);
         });
     }
 

@@ -1,6 +1,7 @@
 //! Gives each distinct key an id. It uses the same compiled hash table as grouping does, with no accumulators.
 
 mod dense;
+pub(crate) mod parallel;
 
 use std::sync::Arc;
 

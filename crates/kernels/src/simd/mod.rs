@@ -192,7 +192,7 @@ pub fn prefetch(bytes: &[u8]) {
 
 /// Prefetches the cache line at an address, which need not be valid.
 #[inline]
-pub(crate) fn prefetch_line<T>(_address: *const T) {
+pub fn prefetch_line<T>(_address: *const T) {
     // SAFETY: every x86-64 processor has SSE, and a prefetch cannot fault.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -13,6 +13,7 @@ use tailrace_expr::functions::PROCTIME;
 use super::operators::SideDraft;
 use super::slots::{Definition, Slots};
 use super::stages::{Action, before_loop, fuse};
+use super::together::share_passes;
 use super::*;
 use crate::operators::join::RangeBound;
 use crate::operators::node::{Node, Plan, Sort};
@@ -425,7 +426,7 @@ impl Builder {
                 Target::Rows { columns, .. } => live.extend(columns),
                 Target::Unset => {}
             }
-            let stages = fuse(flow.actions, &mut live, &payloads);
+            let stages = fuse(share_passes(&flow.actions, &mut self.slots)?, &mut live, &payloads);
             let pipeline = Pipeline { needs: live.iter().copied().collect(), stages, target, metrics: Arc::default() };
             match flow.head {
                 Head::Operator(index) => self.operators[index].pipeline = pipeline,

@@ -14,6 +14,7 @@ mod range;
 mod share;
 mod slots;
 mod stages;
+mod together;
 mod walk;
 
 use std::sync::Arc;
@@ -282,8 +283,10 @@ pub struct Grouping {
     pub body: Loop,
     /// The keys.
     pub keys: Vec<Expr>,
-    /// The accumulators.
+    /// The accumulators, as rows are added to them.
     pub accumulators: Vec<Accumulator>,
+    /// The same accumulators as operators merge them, and as outlines describe them.
+    pub portable: Vec<Accumulator>,
     /// How a row's pane is found. Without this, there is one pane.
     pub assigner: Option<WindowAssigner>,
     /// Where the watermark of the groups comes from.

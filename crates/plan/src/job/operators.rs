@@ -65,12 +65,15 @@ impl Builder {
             };
             let mut keys: Vec<Expr> = aggregate.keys.iter().map(|key| prepare(self, key)).collect();
             accumulators = aggregate.accumulators.clone();
-            for arg in accumulators
-                .iter_mut()
-                .filter(|accumulator| !accumulator.counts_rows())
-                .flat_map(|accumulator| &mut accumulator.args)
-            {
-                *arg = prepare(self, arg);
+            let mut first_rows = BTreeMap::new();
+            for (index, accumulator) in accumulators.iter_mut().enumerate().filter(|(_, each)| !each.counts_rows()) {
+                let mut first_row = accumulator.as_first_row().filter(|_| is_compiled);
+                first_row.as_mut().unwrap_or(accumulator).args.iter_mut().for_each(|arg| *arg = prepare(self, arg));
+                first_rows.extend(first_row.map(|first_row| (index, first_row)));
+            }
+            // The packed rows get their slots, by which the state is known, but no step fills those.
+            for index in first_rows.keys() {
+                accumulators[*index].args[0] = self.slots.hoist(&flow.bind(&accumulators[*index].args[0]));
             }
             accumulators.extend(
                 flow.sequence_number
@@ -115,7 +118,8 @@ impl Builder {
                 feeds: vec![self.operators.len()],
                 body,
                 keys,
-                accumulators: accumulators.clone(),
+                accumulators: Vec::from_iter((0..).zip(&accumulators).map(|(index, same)| first_rows.get(&index).unwrap_or(same).clone())),
+                portable: accumulators.clone(),
                 assigner,
                 watermark_source,
             };

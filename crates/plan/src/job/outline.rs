@@ -119,7 +119,7 @@ impl Words<'_> {
                     ("step", "an aggregate".into()),
                     ("keys", self.of_groupings(index, keys)),
                     ("windows", format!("{windows} on {}", self.of_groupings(index, time))),
-                    ("aggregates", self.of_groupings(index, |grouping| self.accumulators(&grouping.accumulators))),
+                    ("aggregates", self.of_groupings(index, |grouping| self.accumulators(&grouping.portable))),
                 ])
             }
             OperatorKind::Sessions(gap) => {

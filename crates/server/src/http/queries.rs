@@ -78,12 +78,12 @@ enum Encoder {
 }
 
 impl Encoder {
-    /// Writes a batch, or the end of the result if there is none.
+    /// Writes a batch. Without one, it writes the text that is held back, or the end of an Arrow stream.
     fn write(&mut self, batch: Option<&RecordBatch>) -> Result<()> {
         let failure = |error| Error::io("write the results", error);
         match (self, batch) {
-            (Encoder::Text(writer), Some(batch)) => writer.write(batch).and_then(|()| writer.flush()).map_err(failure),
-            (Encoder::Text(_), None) => Ok(()),
+            (Encoder::Text(writer), Some(batch)) => writer.write(batch).map_err(failure),
+            (Encoder::Text(writer), None) => writer.flush().map_err(failure),
             (Encoder::Arrow(writer), Some(batch)) => Ok(writer.write(batch)?),
             (Encoder::Arrow(writer), None) => Ok(writer.finish()?),
         }
@@ -94,7 +94,7 @@ pub fn send(mut rows: Rows, shape: ResultFormat, reply: &mut Reply) -> Result<()
     let buffer = Buffer::default();
     let is_unbounded = rows.is_unbounded();
     let mut count = 0;
-    let text = |format| Encoder::Text(Printer::new(format, rows.schema(), buffer.clone()).into());
+    let text = |format| Encoder::Text(rows.printer(format, buffer.clone()).into());
     let (content_type, mut encoder) = match shape {
         ResultFormat::Json | ResultFormat::Events => ("application/x-ndjson", text(Format::Json)),
         ResultFormat::Csv => ("text/csv; charset=utf-8", text(Format::Csv)),
@@ -117,10 +117,11 @@ pub fn send(mut rows: Rows, shape: ResultFormat, reply: &mut Reply) -> Result<()
             encoder.write(Some(batch))?;
         }
         let is_last = matches!(polled, Polled::End);
-        if is_last {
+        let is_waiting = is_unbounded && !rows.has_rows();
+        if is_last || (is_waiting && matches!(encoder, Encoder::Text(_))) {
             encoder.write(None)?;
         }
-        if !(is_last || buffer.0.borrow().len() > HELD_BYTES || (is_unbounded && !rows.has_rows())) {
+        if !(is_last || is_waiting || buffer.0.borrow().len() > HELD_BYTES) {
             continue;
         }
         match buffer.0.take() {

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tailrace_common::wire::{self, Blob, Wire};
 use tailrace_common::{Error, Result};
-use tailrace_exec::panics::catch_panic;
+use tailrace_common::panics::catch_panic;
 use tailrace_expr::{Body, ColumnarValue, Kernel, ScalarValue};
 use tailrace_plan::job::Job;
 use tailrace_plan::source::{Notify, Source};

@@ -53,7 +53,7 @@ pub fn route(context: &OperatorContext, side: usize, rows: Batch) -> Result<Vec<
 
 /// Returns a side's rows in the form that crosses between workers.
 pub fn to_partials(side: &Side, rows: &Batch) -> Result<Partials> {
-    let columns = side.slots.iter().map(|slot| rows.column(*slot).cloned()).collect::<Result<_>>()?;
+    let columns = side.slots.iter().map(|slot| types::decoded(rows.column(*slot)?)).collect::<Result<_>>()?;
     Ok(Partials { columns, panes: vec![(Pane::default(), rows.rows)] })
 }
 
@@ -102,7 +102,11 @@ impl RowRouter {
 
     /// Sorts, prefilters and routes the first `rows` rows of a batch, in which `columns` are the side's slots.
     pub fn push(&mut self, batch: &Batch, rows: usize, columns: &[Slot]) -> Result<()> {
-        let column = |slot: &Slot| types::decoded(&batch.column(*slot)?.slice(0, rows));
+        // Text stays dictionary-encoded until it has been routed, unless the prefilter has to compare it.
+        let column = |slot: &Slot| {
+            let column = batch.column(*slot)?.slice(0, rows);
+            if self.prefilter.is_some() { types::decoded(&column) } else { Ok(column) }
+        };
         let columns = columns.iter().map(column).collect::<Result<Vec<ArrayRef>>>()?;
         let side = &self.context.sides[self.side];
         let mut run = Batch::new(side.slots.iter().copied().zip(columns), rows);

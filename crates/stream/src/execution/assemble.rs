@@ -173,6 +173,7 @@ impl Execution {
         let execution = Execution {
             options,
             origin,
+            simd: build.compile_context.simd,
             scans,
             scheduler: Scheduler::new(partitions, one_by_one, scheduler_context),
             results,

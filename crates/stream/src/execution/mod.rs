@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result, wire};
 use tailrace_exec::memory::Budget;
-use tailrace_exec::panics::catch_panic;
+use tailrace_common::panics::catch_panic;
 use tailrace_jit::LookupTable;
 use tailrace_plan::job::Job;
 use tailrace_plan::settings::Settings;
@@ -34,6 +35,8 @@ use crate::wake::Sleepers;
 pub struct Options {
     /// The NUMA node of each of this process's workers.
     pub homes: Arc<[usize]>,
+    /// The workers, which sort the job's results.
+    pub pool: TaskPool,
     /// The budget that the job's state counts against.
     pub budget: Budget,
     /// The session's settings.
@@ -68,6 +71,7 @@ pub struct Execution {
     pub(crate) options: Options,
     /// The checkpoint that the job starts from, with an entry for each of its steps.
     pub(crate) origin: Manifest,
+    pub(crate) simd: tailrace_kernels::Simd,
     pub(crate) scans: Arc<[ScanContext]>,
     pub(crate) scheduler: Scheduler,
     pub(crate) results: Arc<ResultQueue>,

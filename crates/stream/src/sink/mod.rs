@@ -1,6 +1,7 @@
 //! Delivers a job's results to its reader in order, with the count of the rows that it could not use.
 
 pub mod batch;
+mod changes;
 pub mod counters;
 pub mod finisher;
 mod merge;

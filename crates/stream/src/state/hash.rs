@@ -1,10 +1,10 @@
 //! Splits the rows of a batch by a hash of their keys, among workers or into buckets.
 
-use arrow::array::{Array, ArrayRef, Int64Array, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array};
 use arrow::buffer::ScalarBuffer;
-use arrow::compute::take;
-use arrow::datatypes::DataType;
-use tailrace_common::Result;
+use arrow::datatypes::{DataType, Int32Type};
+use tailrace_common::gather::take;
+use tailrace_common::{Result, types};
 use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::{bytes, values, words};
 use tailrace_kernels::Parts;
@@ -16,15 +16,41 @@ fn mix(hash: u64, word: u64) -> u64 {
     (product ^ (product >> 64)) as u64
 }
 
+/// Returns a word for a text. A text of up to 40 bytes takes no branch on its exact length.
+#[inline]
+fn digest(text: &[u8]) -> i64 {
+    let len = text.len();
+    let Some(last) = len.checked_sub(8) else {
+        let word = match text.first_chunk().zip(text.last_chunk()) {
+            Some((head, tail)) => u64::from(u32::from_le_bytes(*head)) << 32 | u64::from(u32::from_le_bytes(*tail)),
+            None => text.iter().fold(0, |word, byte| word << 8 | u64::from(*byte)),
+        };
+        return (word ^ mix(0, len as u64)) as i64;
+    };
+    let word = |at: usize| text[at.min(last)..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+    let block = |hash: u64, at: usize| {
+        let [a, b, c, d, e] = [0, 8, 16, 24, 32].map(|offset| word(at + offset));
+        mix(mix(mix(hash, a), b), c) ^ mix(mix(1, d), e).rotate_left(23)
+    };
+    (40..len).step_by(40).fold(block(len as u64, 0), block) as i64
+}
+
 /// Returns a word for each row, such that equal values have equal words.
 fn digests(column: &ArrayRef) -> Result<ScalarBuffer<i64>> {
-    let text = |text: Option<&[u8]>| {
-        let (words, rest) = text.unwrap_or_default().as_chunks();
-        let words = words.iter().map(|word| u64::from_le_bytes(*word));
-        words.chain(rest.iter().map(|byte| u64::from(*byte))).fold(0, mix) as i64
-    };
     let words: ScalarBuffer<i64> = match column.data_type() {
-        DataType::Utf8 | DataType::Binary => bytes(column).iter().map(text).collect(),
+        DataType::Utf8 | DataType::Binary => {
+            let texts = bytes(column);
+            let ends = texts.value_offsets().windows(2);
+            ends.map(|ends| digest(&texts.value_data()[ends[0] as usize..ends[1] as usize])).collect()
+        }
+        DataType::Dictionary(..) => {
+            let coded = column.as_dictionary::<Int32Type>();
+            if coded.values().len() > coded.len() {
+                return digests(&types::decoded(column)?);
+            }
+            let known = digests(coded.values())?;
+            coded.keys().values().iter().map(|code| known.get(*code as usize).copied().unwrap_or(0)).collect()
+        }
         DataType::Decimal128(..) | DataType::Interval(_) => {
             values::<i64>(&halves(column)).chunks(2).map(|two| two[0] ^ two[1]).collect()
         }
@@ -70,7 +96,7 @@ pub fn split(batch: &Batch, mut hashes: Vec<u32>, count: usize, finer: usize) ->
             times.is_some_and(|times| times[1..] == times[..times.len() - 1])
         };
         for column in moved.columns.values_mut().filter(|column| !is_constant(column)) {
-            *column = take(column, &pointers, None)?;
+            *column = take(column, &pointers)?;
         }
         parts.starts.iter().step_by(finer).map(|start| *start as usize).collect()
     };

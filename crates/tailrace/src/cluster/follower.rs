@@ -135,12 +135,13 @@ impl Follower {
         let budget = self.memory.budget(&settings, self.workers.threads());
         let report = Arc::<Report>::default();
         let notifier = peers.clone();
-        let lookups = lookups.iter().map(LookupRows::table).collect::<Result<Vec<_>>>()?;
+        let lookups = lookups.iter().map(|rows| rows.table(&self.workers.pool)).collect::<Result<Vec<_>>>()?;
         let mut meter = Meter::alone(&budget, "the look-up tables of a job".into(), "filter them");
         meter.record(Size::pinned(lookups.iter().map(|table| table.size_bytes()).sum()));
         let durable = |segments| Durability { segments, resume: None, may_drop: false };
         let options = Options {
             homes: self.workers.homes.clone(),
+            pool: self.workers.pool.clone(),
             budget,
             settings,
             notify: Arc::new(move |warning| notifier.notify(warning)),

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tailrace_cluster::LinkMonitor;
+use tailrace_common::tasks::TaskPool;
 use tailrace_common::Result;
 use tailrace_common::wire::{self, Blob};
 use tailrace_exec::memory::Memory;
@@ -40,8 +41,7 @@ pub enum ControlMessage {
 /// The rows of a join's build side, from which each process builds its own hash table.
 #[derive(Serialize, Deserialize)]
 pub struct LookupRows {
-    #[serde(with = "wire")]
-    pub rows: arrow::array::RecordBatch,
+    pub rows: Vec<wire::Wire<arrow::array::RecordBatch>>,
     /// The first `keys` columns are the keys. `payload` has the slots of the next ones, and `range` reads the rest.
     pub keys: usize,
     pub payload: Vec<Slot>,
@@ -49,8 +49,9 @@ pub struct LookupRows {
 }
 
 impl LookupRows {
-    pub fn table(&self) -> Result<LookupTable> {
-        build_lookup_table(&self.rows, self.keys, self.payload.clone(), &self.range)
+    pub fn table(&self, pool: &TaskPool) -> Result<LookupTable> {
+        let batches = Vec::from_iter(self.rows.iter().map(|batch| batch.0.clone()));
+        build_lookup_table(&batches, self.keys, self.payload.clone(), &self.range, pool)
     }
 }
 

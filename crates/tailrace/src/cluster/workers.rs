@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailrace_cluster::{Link, LinkMonitor};
+use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result};
 use tailrace_stream::{Execution, Topology};
 use tailrace_views::{Command, Host};
@@ -36,6 +37,8 @@ pub struct Workers {
     workers: Mutex<Vec<(SyncSender<Work>, Thread)>>,
     /// The NUMA node of each worker of this process.
     pub homes: Arc<[usize]>,
+    /// The tasks that the workers of this process take between their steps.
+    pub pool: TaskPool,
     /// The number of workers in all processes.
     count: usize,
     /// The leader's links, if this process leads a cluster.
@@ -77,22 +80,25 @@ impl Workers {
         let (flag, homes): (_, Arc<[usize]>) = (stopped.clone(), Topology::get().homes(threads).into());
         let nodes = homes.clone();
         let processes = monitor.as_ref().map_or(1, |monitor| monitor.addresses.len());
+        let pool = TaskPool::default();
+        let tasks = pool.clone();
         let run = move |worker: &mut Worker| {
             let thread = worker.index() % threads;
             let follows = worker.index() >= threads;
             Topology::get().settle(nodes[thread]);
             let jobs = receivers[thread].lock();
             let _guard = monitor.as_deref().map(PanicGuard);
-            stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone(), follows), &jobs));
+            stacker::grow(STACK_BYTES, || work(worker, Host::new(flag.clone(), follows), &jobs, &tasks));
         };
         let guards = allocators(threads, exchange)
             .and_then(|(builders, kept)| timely::execute::execute_from(builders, kept, config, run));
         let guards = guards.map_err(|error| Error::io("start the workers", error))?;
-        let workers =
-            Mutex::new(jobs.into_iter().zip(guards.guards().iter().map(|handle| handle.thread().clone())).collect());
+        let handles = Vec::from_iter(guards.guards().iter().map(|handle| handle.thread().clone()));
+        pool.set_workers(handles.clone());
+        let workers = Mutex::new(jobs.into_iter().zip(handles).collect());
         let mut guards = Some(guards);
         std::mem::forget(guards.take_if(|_| processes > 1));
-        Ok((Workers { workers, homes, count: threads * processes, leader, _guards: guards.into() }, stopped))
+        Ok((Workers { workers, homes, pool, count: threads * processes, leader, _guards: guards.into() }, stopped))
     }
 
     /// Returns the number of workers in this process.
@@ -142,7 +148,7 @@ impl Drop for PanicGuard<'_> {
     }
 }
 
-fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>) {
+fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>, tasks: &TaskPool) {
     loop {
         // A step follows each piece of work, so that input comes no faster than it is used.
         let longest_wait = match jobs.try_recv() {
@@ -151,7 +157,7 @@ fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>) {
             Err(TryRecvError::Disconnected) if !worker.has_dataflows() => return,
             Err(_) => None,
         };
-        worker.step_or_park(longest_wait);
+        worker.step_or_park(if tasks.run_next() { Some(Duration::ZERO) } else { longest_wait });
         host.reply_when_ready(worker);
     }
 }

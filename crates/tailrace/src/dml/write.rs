@@ -129,8 +129,8 @@ fn open_sinks(
         let resumable = checkpoints.as_mut().map(|checkpoints| checkpoints.sink(name)).transpose()?;
         let notify = context.notify.clone();
         let interrupt = context.interrupt().clone();
-        let threads = context.runtime.workers.threads();
-        let writing = Writing { options, schema, mode: *mode, is_unbounded, resumable, notify, threads, interrupt };
+        let pool = context.runtime.workers.pool.clone();
+        let writing = Writing { options, schema, mode: *mode, is_unbounded, resumable, notify, pool, interrupt };
         sinks.insert(name.clone(), open_sink(writing)?);
     }
     Ok(sinks)

@@ -185,9 +185,8 @@ impl Rows {
     pub fn print(mut self, format: Format, out: impl Write) -> Result<bool> {
         // A table is held back a little, so that the widths of its columns are known from many rows.
         let longest_wait = if format == Format::Table { Duration::from_millis(200) } else { Duration::ZERO };
-        let mut printer = Printer::new(format, self.schema(), out);
+        let mut printer = self.printer(format, out);
         let mut held_since = None;
-        printer.threads = self.context.as_ref().map_or(1, |context| context.runtime.workers.threads());
         let printed: io::Result<()> = loop {
             let written = match self.poll().inspect_err(|_| _ = printer.flush())? {
                 Polled::Rows(batch) => {
@@ -213,6 +212,12 @@ impl Rows {
 /// These methods are for front ends, and no part of the public API.
 #[doc(hidden)]
 impl Rows {
+    /// Returns a printer for these rows, which has the workers make its text.
+    pub fn printer<W: Write>(&self, format: Format, out: W) -> Printer<W> {
+        let pool = self.context.as_ref().map(|context| context.runtime.workers.pool.clone());
+        Printer::new(format, self.schema(), out).with_pool(&pool.unwrap_or_default())
+    }
+
     /// Returns the next rows, or [`Polled::Idle`] after a short wait.
     pub fn poll(&mut self) -> Result<Polled> {
         let step = match self.step() {

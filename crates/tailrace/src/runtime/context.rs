@@ -127,6 +127,7 @@ impl StatementContext {
     pub fn job_options(&self) -> tailrace_stream::Options {
         tailrace_stream::Options {
             homes: self.runtime.workers.homes.clone(),
+            pool: self.runtime.workers.pool.clone(),
             budget: self.budget.clone(),
             settings: self.settings.clone(),
             notify: self.notify.clone(),

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use arrow::array::{Array, RecordBatch, new_empty_array};
-use arrow::compute::concat;
-use arrow::datatypes::Fields;
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use tailrace_common::wire::Wire;
 use tailrace_common::{Error, Result, types};
 use tailrace_exec::Evaluator;
 use tailrace_exec::columns::column_bytes;
@@ -110,9 +110,9 @@ impl RunningJob {
                 collect(job, meter("the look-up table of a join", cure, metrics.clone()))?;
             let began = Instant::now();
             let rows = batches.iter().map(RecordBatch::num_rows).sum();
-            let build_rows =
-                LookupRows { rows: types::batch(whole_columns(&fields, batches)?, rows)?, keys, payload, range };
-            let table = lookups.push_mut(build_rows.table()?);
+            let none = batches.is_empty().then(|| RecordBatch::new_empty(Schema::new(fields).into()));
+            let build_rows = LookupRows { rows: batches.into_iter().chain(none).map(Wire).collect(), keys, payload, range };
+            let table = lookups.push_mut(build_rows.table(&options.pool)?);
             shipped.extend(leader.map(|_| build_rows));
             metrics.count(rows, rows, began.elapsed());
             meter.set(Size::pinned(table.size_bytes()))?;
@@ -217,15 +217,6 @@ fn would_end(job: &Job) -> bool {
         && !job.operators.iter().any(|operator| is_at_end(&operator.kind))
         && job.outputs.iter().all(|output| output.order.is_empty() && output.limit.is_none());
     !(streams_from_pipe || job.outputs.iter().any(|output| output.unbounded))
-}
-
-fn whole_columns(fields: &Fields, batches: Vec<RecordBatch>) -> Result<Vec<arrow::array::ArrayRef>> {
-    let column =
-        |index: usize| match batches.iter().map(|batch| batch.column(index).as_ref()).collect::<Vec<&dyn Array>>() {
-            parts if parts.is_empty() => Ok(new_empty_array(fields[index].data_type())),
-            parts => Ok(concat(&parts)?),
-        };
-    (0..fields.len()).map(column).collect()
 }
 
 /// Appends lines to a file. If that fails, as on a full disk, no partial line is left.

@@ -227,7 +227,13 @@ impl PartsSink {
             open.rows += rows as u64;
             open.bytes = file.metadata()?.len() + encoder.held_bytes();
             if open.bytes >= self.most_bytes {
-                self.finish(folder)?;
+                // The held bytes were only an estimate. A Parquet file that is nearly full is not worth a tiny row group.
+                encoder.flush()?;
+                open.bytes = file.metadata()?.len();
+                let slack = if matches!(encoder, Encoder::Parquet(_)) { self.most_bytes / 8 } else { 0 };
+                if open.bytes + slack >= self.most_bytes {
+                    self.finish(folder)?;
+                }
             }
             rest = rest.slice(rows, rest.num_rows() - rows);
             if rest.num_rows() == 0 {

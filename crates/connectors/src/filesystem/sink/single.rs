@@ -172,14 +172,13 @@ impl SingleFileSink {
 
     fn add(&mut self, batch: &RecordBatch) -> io::Result<()> {
         self.encoder()?;
-        // A compressed file is whole only where an encoder has finished.
-        if self.whole_bytes.is_some() && self.style.compression.is_none() {
+        if self.whole_bytes.is_some() {
             self.whole_bytes = Some(self.path.metadata().map_or(u64::MAX, |metadata| metadata.len()));
         }
-        let is_in_place = self.target == self.path;
+        let shows_rows = self.target == self.path && self.style.is_text();
         let encoder = self.encoder()?;
         encoder.write(batch)?;
-        if is_in_place { encoder.flush() } else { Ok(()) }
+        if shows_rows { encoder.flush() } else { Ok(()) }
     }
 
     /// Takes away the half of a row that a failed write may have left in a file that others read.
@@ -254,14 +253,6 @@ impl Sink for SingleFileSink {
 
 impl Drop for SingleFileSink {
     fn drop(&mut self) {
-        // The rows that a query has added before it failed stay, and compressed ones can only be read once they are
-        // ended.
-        if self.whole_bytes.is_some()
-            && self.style.compression.is_some()
-            && let Some(Err(error)) = self.encoder.take().map(Encoder::finish)
-        {
-            self.failure(error);
-        }
         self.hidden.iter().filter(|_| !self.is_kept).for_each(|hidden| _ = fs::remove_file(hidden));
     }
 }

@@ -72,19 +72,3 @@ pub fn lines(bytes: &[u8], mut start: usize, newline: u8) -> impl Iterator<Item 
         Some(range)
     })
 }
-
-/// Returns the position of the first `a` or `b` from `at`, or else the end. Cells are short, so a word at a time beats
-/// a vector search.
-#[inline(always)]
-pub fn find_either(bytes: &[u8], mut at: usize, a: u8, b: u8) -> usize {
-    const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    while let Some(word) = bytes[at..].first_chunk::<8>().map(|word| u64::from_le_bytes(*word)) {
-        let zeros = |word: u64| word.wrapping_sub(ONES) & !word;
-        let found = (zeros(word ^ (ONES * u64::from(a))) | zeros(word ^ (ONES * u64::from(b)))) & (ONES << 7);
-        if found != 0 {
-            return at + found.trailing_zeros() as usize / 8;
-        }
-        at += 8;
-    }
-    at + bytes[at..].iter().take_while(|byte| **byte != a && **byte != b).count()
-}

@@ -7,6 +7,7 @@ use std::path::Path;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::{FileWriter, StreamWriter};
+use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result};
 
 use super::parquet::ParquetWriter;
@@ -25,7 +26,7 @@ pub struct Style {
     pub has_iso_times: bool,
     pub has_header: bool,
     pub compression: Option<String>,
-    threads: usize,
+    pool: TaskPool,
 }
 
 impl Style {
@@ -35,7 +36,7 @@ impl Style {
             Error::query(format!("the name '{path}' does not tell its format"))
                 .hint("end it in .csv, .jsonl, .parquet or .arrow, or give the option format")
         })?;
-        Style::of_format(writing.options, format, path, schema, writing.threads)
+        Style::of_format(writing.options, format, path, schema, &writing.pool)
     }
 
     pub fn of_format(
@@ -43,7 +44,7 @@ impl Style {
         format: FileFormat,
         path: &str,
         schema: SchemaRef,
-        threads: usize,
+        pool: &TaskPool,
     ) -> Result<Style> {
         if format == FileFormat::Raw {
             return Err(Error::unsupported("writing raw lines").hint("use the format csv or json"));
@@ -62,7 +63,7 @@ impl Style {
         let csv = if schema.fields().len() == 1 { csv.quoting_any_delimiter() } else { csv };
         let has_iso_times = options.writes_iso_times("")?;
         let has_header = format == FileFormat::Csv && options.flag("header")?.unwrap_or(true);
-        Ok(Style { format, schema, csv, has_iso_times, has_header, compression, threads })
+        Ok(Style { format, schema, csv, has_iso_times, has_header, compression, pool: pool.clone() })
     }
 
     /// Returns true if the format is text, which can be finished and then added to.
@@ -72,11 +73,10 @@ impl Style {
 
     pub fn printer<W: Write>(&self, out: W, owes_header: bool) -> Printer<W> {
         let format = if self.format == FileFormat::Csv { Format::Csv } else { Format::Json };
-        let mut printer = Printer::new(format, self.schema.clone(), out);
-        printer.csv = self.csv.clone();
-        printer.has_iso_times = self.has_iso_times;
+        let mut printer = Printer::new(format, self.schema.clone(), out).with_pool(&self.pool);
+        printer.lines.csv = self.csv.clone();
+        printer.lines.has_iso_times = self.has_iso_times;
         printer.owes_header = owes_header;
-        printer.threads = self.threads;
         printer
     }
 
@@ -101,43 +101,18 @@ impl Style {
     }
 }
 
-/// A file, perhaps compressed.
-pub enum OutputFile {
-    Plain(BufWriter<File>),
-    Gzip(flate2::write::GzEncoder<File>),
-    Zstd(zstd::Encoder<'static, File>),
+fn gzip(text: &[u8]) -> io::Result<Vec<u8>> {
+    let mut encoder = flate2::write::GzEncoder::new(vec![], flate2::Compression::fast());
+    encoder.write_all(text)?;
+    encoder.finish()
 }
 
-impl OutputFile {
-    fn inner(&mut self) -> &mut dyn Write {
-        match self {
-            OutputFile::Plain(file) => file,
-            OutputFile::Gzip(file) => file,
-            OutputFile::Zstd(file) => file,
-        }
-    }
-
-    fn finish(self) -> io::Result<File> {
-        match self {
-            OutputFile::Plain(file) => file.into_inner().map_err(io::IntoInnerError::into_error),
-            OutputFile::Gzip(file) => file.finish(),
-            OutputFile::Zstd(file) => file.finish(),
-        }
-    }
-}
-
-impl Write for OutputFile {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.inner().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.inner().flush()
-    }
+fn zstd(text: &[u8]) -> io::Result<Vec<u8>> {
+    zstd::bulk::compress(text, 0)
 }
 
 pub enum Encoder {
-    Text(Box<Printer<OutputFile>>),
+    Text(Box<Printer<File>>),
     Parquet(Box<ParquetWriter>),
     Arrow(Box<FileWriter<BufWriter<File>>>),
     /// Batches that are to be converted later. Like text, these can be added to.
@@ -148,18 +123,15 @@ impl Encoder {
     /// Writes at the end of a file.
     pub fn new(style: &Style, file: File) -> io::Result<Encoder> {
         Ok(match style.format {
-            FileFormat::Parquet => Encoder::Parquet(ParquetWriter::new(file, &style.schema)?.into()),
+            FileFormat::Parquet => Encoder::Parquet(ParquetWriter::new(file, &style.schema, &style.pool)?.into()),
             FileFormat::Arrow => {
                 Encoder::Arrow(FileWriter::try_new_buffered(file, &style.schema).map_err(io::Error::other)?.into())
             }
             _ => {
                 let owes_header = style.has_header && file.metadata()?.len() == 0;
-                let bytes = match style.compression.as_deref() {
-                    None => OutputFile::Plain(BufWriter::new(file)),
-                    Some("gz") => OutputFile::Gzip(flate2::write::GzEncoder::new(file, flate2::Compression::fast())),
-                    Some(_) => OutputFile::Zstd(zstd::Encoder::new(file, 0)?),
-                };
-                Encoder::Text(style.printer(bytes, owes_header).into())
+                let mut printer = style.printer(file, owes_header);
+                printer.lines.compress = style.compression.as_ref().map(|ending| if ending == "gz" { gzip } else { zstd });
+                Encoder::Text(printer.into())
             }
         })
     }
@@ -177,9 +149,13 @@ impl Encoder {
         }
     }
 
-    /// Puts the text so far in the file.
+    /// Puts the rows so far in the file. In Parquet, that ends a row group.
     pub fn flush(&mut self) -> io::Result<()> {
-        if let Encoder::Text(printer) = self { printer.flush() } else { Ok(()) }
+        match self {
+            Encoder::Text(printer) => printer.flush(),
+            Encoder::Parquet(writer) => writer.flush(),
+            _ => Ok(()),
+        }
     }
 
     /// Returns about how many bytes the encoder holds that are not in the file yet.
@@ -193,7 +169,7 @@ impl Encoder {
 
     pub fn finish(self) -> io::Result<File> {
         match self {
-            Encoder::Text(printer) => printer.finish()?.finish(),
+            Encoder::Text(printer) => printer.finish(),
             Encoder::Parquet(writer) => writer.finish(),
             Encoder::Arrow(writer) => Ok(writer.into_inner().map_err(io::Error::other)?.into_inner()?),
             Encoder::Spool(writer) => Ok(writer.into_inner().map_err(io::Error::other)?.into_inner()?),

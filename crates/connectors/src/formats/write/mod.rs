@@ -1,6 +1,7 @@
 //! Writes rows as files of each format, and as text for a terminal.
 
 pub mod encoder;
+mod intervals;
 mod parquet;
 pub mod print;
 mod table;

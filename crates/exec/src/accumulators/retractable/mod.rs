@@ -85,6 +85,7 @@ impl<V: Value> Retractable<V> {
             Fold::Comoment => Representation::Comoment(Box::default()),
             Fold::BitAnd | Fold::BitOr | Fold::BitXor => Representation::Bits(Box::new([0; 65])),
             Fold::User => Representation::User(Box::default()),
+            Fold::FirstRow => unreachable!("only compiled loops keep rows unpacked"),
             Fold::Bag | Fold::BagSketch if accumulator.asks.contains(&OrderStatistic::Mode) => {
                 let (values, by_count) = Default::default();
                 Representation::Frequencies(Box::new(Frequencies { values, by_count }))

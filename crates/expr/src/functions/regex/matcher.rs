@@ -9,11 +9,13 @@ use std::ops::Range;
 use regex_automata::meta::{Cache, Regex};
 use regex_automata::util::captures::Captures;
 use regex_automata::util::pool::{Pool, PoolGuard};
-use regex_automata::{Anchored, Input, MatchKind};
+use regex_automata::{Anchored, Input, MatchKind, PatternID};
 use regex_syntax::hir::{Hir, HirKind};
 use serde::{Deserialize, Serialize};
 use tailrace_common::wire::Portable;
 use tailrace_common::{Error, Result};
+
+use super::sequence::Sequence;
 
 /// Which of the matches with one start is taken.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -40,6 +42,8 @@ pub(super) struct Searcher {
     every: Option<(Regex, Cache)>,
     /// Whether the earliest of those ends is wanted, and not the latest.
     is_reluctant: bool,
+    /// Finds most matches and their groups faster, if the pattern allows.
+    sequence: Option<Sequence>,
     captures: Captures,
 }
 
@@ -61,7 +65,8 @@ impl Matcher {
         let every = (preference == Preference::Postgres && has_choices(&tree)).then(|| build(MatchKind::All));
         let captures = first.0.create_captures();
         let is_reluctant = is_greedy(&tree) == Some(false);
-        let unused = Searcher { first, every: every.transpose()?, is_reluctant, captures };
+        let sequence = Sequence::new(&tree, every.is_some());
+        let unused = Searcher { first, every: every.transpose()?, is_reluctant, sequence, captures };
         Ok(Matcher { source: (pattern, preference), searchers: Pool::new(Box::new(move || unused.clone())) })
     }
 
@@ -111,19 +116,28 @@ impl Searcher {
         self.captures.get_group(group).map(|span| span.range())
     }
 
-    /// Returns a group of the first match, where group 0 is the whole match.
-    pub fn group<'a>(&mut self, text: &'a str, group: usize) -> Option<&'a str> {
-        if group > 0 && self.every.is_none() {
+    /// Finds the groups of the first match, which [`Searcher::captured`] then gives. Returns false if there is none.
+    pub fn capture_first(&mut self, text: &str) -> bool {
+        if let Some(sequence) = &self.sequence
+            && let Some(is_match) = sequence.search(text.as_bytes(), self.captures.slots_mut())
+        {
+            self.captures.set_pattern(is_match.then_some(PatternID::ZERO));
+            return is_match;
+        }
+        if self.every.is_none() {
             let (regex, cache) = &mut self.first;
             regex.search_captures_with(cache, &Input::new(text), &mut self.captures);
-        } else {
-            let found = self.next_match(text, &mut 0)?;
-            if group == 0 {
-                return Some(&text[found]);
-            }
-            self.capture(text, found);
+            return self.captures.is_match();
         }
-        Some(&text[self.captured(group)?])
+        self.next_match(text, &mut 0).map(|found| self.capture(text, found)).is_some()
+    }
+
+    /// Returns a group of the first match, where group 0 is the whole match.
+    pub fn group<'a>(&mut self, text: &'a str, group: usize) -> Option<&'a str> {
+        if group == 0 {
+            return Some(&text[self.next_match(text, &mut 0)?]);
+        }
+        self.capture_first(text).then(|| Some(&text[self.captured(group)?]))?
     }
 }
 
@@ -158,5 +172,43 @@ impl Portable for Matcher {
 
     fn from_form((pattern, preference): Self::Form) -> Result<Matcher> {
         Matcher::new(pattern, preference)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_sequence_finds_the_groups_that_the_automaton_finds() {
+        let random = &mut StdRng::seed_from_u64(7);
+        let atoms = ["a", "b", " ", "é", "ab", "[ab]", "[^ ]", "[^a]", r"\w", ".", "[^ab]", "[aé]"];
+        let quantifiers = ["", "", "", "+", "+", "*", "?", "+?", "*?", "{2}", "{1,2}", "{2,}"];
+        let mut decided = 0;
+        for _ in 0..1500 {
+            let mut pattern = String::from(*["", "", "^"].choose(random).unwrap());
+            for _ in 0..random.random_range(1..5) {
+                let piece = format!("{}{}", atoms.choose(random).unwrap(), quantifiers.choose(random).unwrap());
+                pattern += &if random.random() { format!("({piece})") } else { piece };
+            }
+            pattern += ["", "", "$"].choose(random).unwrap();
+            let preference = *[Preference::Java, Preference::Postgres].choose(random).unwrap();
+            let mut fast = Matcher::new(pattern.clone(), preference).unwrap().searcher().clone();
+            let mut plain = Searcher { sequence: None, ..fast.clone() };
+            for _ in 0..30 {
+                let length = random.random_range(0..9);
+                let text = String::from_iter((0..length).map(|_| *['a', 'a', 'b', ' ', 'é', 'c'].choose(random).unwrap()));
+                let groups = |searcher: &mut Searcher| {
+                    let is_match = searcher.capture_first(&text);
+                    is_match.then(|| Vec::from_iter((0..=searcher.groups()).map(|group| searcher.captured(group))))
+                };
+                assert_eq!(groups(&mut fast), groups(&mut plain), "{pattern} in {text:?}");
+                let search = |sequence: &Sequence| sequence.search(text.as_bytes(), &mut [None; 10]);
+                decided += usize::from(fast.sequence.as_ref().and_then(search) == Some(true));
+            }
+        }
+        assert!(decided > 3000, "{decided}");
     }
 }

@@ -1,6 +1,7 @@
 //! Functions of regular expressions: PostgreSQL's, and Flink's `regexp_extract`.
 
 mod matcher;
+mod sequence;
 mod syntax;
 
 use std::collections::HashMap;
@@ -19,7 +20,7 @@ use self::syntax::Flags;
 use super::scalar::{Argument, BigInt, Bool, Text, check};
 use super::{Bind, Context, exactly, misuse, text};
 use crate::expr::Expr;
-use crate::kernel::ColumnarValue;
+use crate::kernel::{Body, ColumnarValue};
 use crate::{Purity, kernel};
 
 pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
@@ -218,8 +219,7 @@ impl Call {
         let mut lists = ListBuilder::new(StringBuilder::new());
         self.each_row(texts, args, rows, |_, search| {
             lists.append_option(search.and_then(|Search { text, searcher, is_global: _ }| {
-                let found = searcher.next_match(text, &mut 0)?;
-                searcher.capture(text, found);
+                searcher.capture_first(text).then_some(())?;
                 Some((searcher.groups().min(1)..=searcher.groups()).map(|group| Some(&text[searcher.captured(group)?])))
             }));
             Ok(())
@@ -337,23 +337,58 @@ fn from_one(number: i64, what: &str) -> Result<usize> {
     index.ok_or_else(|| Error::data(format!("the {what} counts from 1, and cannot be {number}")))
 }
 
+const EXTRACT_USAGE: &str = "regexp_extract(text, 'pattern' [, group]), with a constant pattern and group";
+
 /// Binds `regexp_extract`, which gives a group of the first match, or NULL if there is no match.
 fn regexp_extract(mut args: Vec<Expr>, _: &Context) -> Result<Expr> {
-    const USAGE: &str = "regexp_extract(text, 'pattern' [, group]), with a constant pattern and group";
     if args.len() == 2 {
         args.push(Expr::literal(0));
     }
-    let [value, pattern, group] = exactly(args, USAGE)?;
-    let written = pattern.as_text().ok_or_else(|| misuse(USAGE))?;
-    let matcher = Matcher::new(syntax::from_java(written), Preference::Java).map_err(|error| error.near(written))?;
-    let index = group.as_integer().and_then(|index| usize::try_from(index).ok()).ok_or_else(|| misuse(USAGE))?;
-    if index > matcher.searcher().groups() {
-        return Err(Error::query(format!("the pattern has no group {index}")).near(written));
+    let [value, pattern, group] = exactly(args, EXTRACT_USAGE)?;
+    let groups = Groups::new(&pattern, [&group])?;
+    let body = kernel!(groups, |groups: &Groups, args, rows| Ok(groups.extract(&args[0], rows)?.swap_remove(0)));
+    Ok(Expr::call("regexp_extract", Purity::Total, [text(value, EXTRACT_USAGE)?, pattern, group], Utf8, body))
+}
+
+/// Returns the kernel that gives a ROW of what `regexp_extract` gives for each of some groups.
+pub(super) fn extract_all<'a>(pattern: &Expr, groups: impl IntoIterator<Item = &'a Expr>) -> Result<Body> {
+    let groups = Groups::new(pattern, groups)?;
+    Ok(kernel!(groups, |groups: &Groups, args, rows| super::rows::row_of_texts(groups.extract(&args[0], rows)?)))
+}
+
+/// A pattern in Java's syntax, and the groups that are wanted of its first match.
+#[derive(Serialize, Deserialize)]
+struct Groups {
+    matcher: Wire<Matcher>,
+    wanted: Vec<usize>,
+}
+
+impl Groups {
+    fn new<'a>(pattern: &Expr, groups: impl IntoIterator<Item = &'a Expr>) -> Result<Groups> {
+        let written = pattern.as_text().ok_or_else(|| misuse(EXTRACT_USAGE))?;
+        let matcher = Matcher::new(syntax::from_java(written), Preference::Java).map_err(|error| error.near(written))?;
+        let index = |group: &Expr| match group.as_integer().and_then(|index| usize::try_from(index).ok()) {
+            Some(index) if index <= matcher.searcher().groups() => Ok(index),
+            Some(index) => Err(Error::query(format!("the pattern has no group {index}")).near(written)),
+            None => Err(misuse(EXTRACT_USAGE)),
+        };
+        Ok(Groups { wanted: groups.into_iter().map(index).collect::<Result<_>>()?, matcher: Wire(matcher) })
     }
-    let body = kernel!((Wire(matcher), index), |(matcher, index): &(Wire<Matcher>, usize), args, rows| {
-        let texts = Argument::<Text>::new(&args[0])?;
-        let mut searcher = matcher.searcher();
-        Ok(Arc::new(Text::from_iter((0..rows).map(|row| searcher.group(texts.get(row)?, *index)))))
-    });
-    Ok(Expr::call("regexp_extract", Purity::Total, [text(value, USAGE)?, pattern, group], Utf8, body))
+
+    /// Returns a column for each wanted group.
+    fn extract(&self, texts: &ColumnarValue, rows: usize) -> Result<Vec<ArrayRef>> {
+        let texts = Argument::<Text>::new(texts)?;
+        let mut searcher = self.matcher.searcher();
+        if self.wanted == [0] {
+            return Ok(vec![Arc::new(Text::from_iter((0..rows).map(|row| searcher.group(texts.get(row)?, 0))))]);
+        }
+        let mut columns = Vec::from_iter(self.wanted.iter().map(|_| StringBuilder::with_capacity(rows, 0)));
+        for row in 0..rows {
+            let text = texts.get(row).filter(|text| searcher.capture_first(text));
+            for (column, group) in columns.iter_mut().zip(&self.wanted) {
+                column.append_option(text.and_then(|text| Some(&text[searcher.captured(*group)?])));
+            }
+        }
+        Ok(columns.into_iter().map(|mut column| Arc::new(column.finish()) as ArrayRef).collect())
+    }
 }

@@ -54,7 +54,7 @@ impl Ranker {
 
     /// Returns the rows of a batch that are in that batch's top. No other row can be in the top of all batches.
     pub fn thin(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let mut top = self.arrange(Batch::new(batch.columns().iter().cloned().enumerate(), batch.num_rows()))?.rows;
+        let mut top = self.arrange(Batch::of(batch))?.rows;
         top.sort_unstable();
         Ok(take_record_batch(batch, &UInt32Array::from(top))?)
     }

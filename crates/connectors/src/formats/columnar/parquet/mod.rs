@@ -14,7 +14,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
-use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
+use parquet::basic::{ConvertedType, Encoding, LogicalType, Type as Physical};
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use parquet::schema::types::Type;
 use tailrace_common::{Error, Result, types};
@@ -28,8 +28,8 @@ use crate::io::listing::File;
 
 /// The most rows in a piece, so that a huge row group is shared out and never whole in memory.
 const PIECE_ROWS: usize = 1 << 18;
-/// A dictionary page past this size has many values, or overflowed into plain pages.
-const MOST_DICTIONARY_BYTES: i64 = 64 << 10;
+/// A dictionary page below this size has not overflowed into plain pages, though the footer may not say so.
+const SMALL_DICTIONARY_BYTES: i64 = 64 << 10;
 
 struct ParquetReader {
     file: File,
@@ -125,17 +125,24 @@ fn readable(metadata: ArrowReaderMetadata) -> parquet::errors::Result<(ArrowRead
     Ok((ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new())?, packed))
 }
 
-/// Returns true if a column chunk has a dictionary that is likely to hold all its values, and few of them.
-fn has_small_dictionary(chunk: &ColumnChunkMetaData) -> bool {
-    let dictionary_bytes = chunk.dictionary_page_offset().map(|offset| chunk.data_page_offset().saturating_sub(offset));
-    dictionary_bytes.is_some_and(|bytes| bytes < MOST_DICTIONARY_BYTES)
+/// Returns true if a column chunk has a dictionary that is likely to hold all its values.
+fn has_whole_dictionary(chunk: &ColumnChunkMetaData) -> bool {
+    let data_pages = chunk.page_encoding_stats_mask().unwrap_or(chunk.encodings_mask());
+    let is_coded = |encoding| matches!(encoding, Encoding::PLAIN_DICTIONARY | Encoding::RLE_DICTIONARY | Encoding::RLE);
+    (chunk.dictionary_page_offset().is_some() && data_pages.encodings().all(is_coded)) || has_small_dictionary(chunk)
 }
 
-/// Returns the file's schema, in which text with few distinct values stays dictionary-encoded.
+/// Returns true if a column chunk has a dictionary of few values.
+fn has_small_dictionary(chunk: &ColumnChunkMetaData) -> bool {
+    let dictionary_bytes = chunk.dictionary_page_offset().map(|offset| chunk.data_page_offset().saturating_sub(offset));
+    dictionary_bytes.is_some_and(|bytes| bytes < SMALL_DICTIONARY_BYTES)
+}
+
+/// Returns the file's schema, in which text with a dictionary stays dictionary-encoded.
 fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
     let chunks = metadata.metadata().row_groups().first().map(|group| group.columns()).unwrap_or_default();
-    let small = |chunk: &&ColumnChunkMetaData| has_small_dictionary(chunk);
-    let coded: HashSet<String> = chunks.iter().filter(small).map(|chunk| chunk.column_path().string()).collect();
+    let is_coded = |chunk: &&ColumnChunkMetaData| has_whole_dictionary(chunk);
+    let coded: HashSet<String> = chunks.iter().filter(is_coded).map(|chunk| chunk.column_path().string()).collect();
     let field = |field: &Arc<Field>| match field.data_type() {
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => field
             .as_ref()

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, ListArray, StructArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, Fields};
+use tailrace_common::text::json::{Expected, Scanned, Scanner};
 use tailrace_common::names::ambiguous;
 use tailrace_common::text::number::Point;
 use tailrace_common::text::{ColumnReader, Spelling, is_null_word};
 use tailrace_common::{Error, Result};
 
-use super::scan::{Expected, Scanned, Scanner};
 use crate::api::same_name;
 use crate::formats::text::TextColumns;
 

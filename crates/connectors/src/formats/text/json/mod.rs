@@ -2,18 +2,17 @@
 
 mod build;
 mod cells;
-mod scan;
 mod unknown;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use tailrace_common::text::json::{Scanned, Scanner};
 use tailrace_common::error::quoted;
 use tailrace_common::{Error, Result};
 
 use self::build::{MemberBuilders, Problem};
 pub(super) use self::cells::JsonCells;
-use self::scan::{Scanned, Scanner};
 pub(super) use self::unknown::UnknownFields;
 use super::rows::{RecordError, RowOutcomes, lines};
 use super::sample::{self, Shape};

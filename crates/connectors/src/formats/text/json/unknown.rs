@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, Fields};
+use tailrace_common::text::json::{Expected, Scanned, Scanner};
 use tailrace_common::types;
 
-use super::scan::{Expected, Scanned, Scanner};
 use super::{AfterRecord, Json, observe_members};
 use crate::formats::infer::Hints;
 use crate::formats::schema::Merge;

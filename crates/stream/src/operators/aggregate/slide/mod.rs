@@ -7,11 +7,12 @@
 //! rounding error behind.
 //!
 //! The stacks need panes to leave in the order that they entered. A pane of rows that missed their first windows may
-//! break that order. Such a pane is set *aside*, and merged into each window separately. So are all panes with holistic
-//! accumulators, whose values the stacks would copy many times.
+//! break that order. Such a pane is set *aside*, and merged into each window separately. So are all panes with bags,
+//! whose values the stacks would copy many times. Distinct values are counted beside the stacks.
 //!
 //! A pane in a stack is not used between its three touches, and may spill meanwhile.
 
+mod distinct;
 mod spill;
 
 use std::collections::BTreeMap;
@@ -22,11 +23,13 @@ use arrow::array::ArrayRef;
 use arrow::compute::concat;
 use tailrace_common::Result;
 use tailrace_exec::accumulators::stacks::{self, BACK, FIXED_VECTORS, FRONT, ONCE, Stacks, VectorId};
+use tailrace_expr::aggregate::{Accumulator, Fold};
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::Simd;
-use tailrace_plan::job::Aggregation;
+use tailrace_plan::job::{Aggregation, EmitMode};
 use tailrace_plan::window::Pane;
 
+use self::distinct::SlidingDistinct;
 use crate::operators::context::OperatorContext;
 use crate::state::disk::Disk;
 use crate::state::portable::Partials;
@@ -35,6 +38,8 @@ use crate::state::portable::Partials;
 const BATCH_ROWS: usize = 8192;
 /// A table of at most this many keys is never worth compacting.
 const ALWAYS_KEPT: usize = 4096;
+/// Sorting a pane's values pays once they are in this many windows.
+const MIN_SORTED_OVERLAP: usize = 4;
 /// The `until` of a key that is in no window.
 const NEVER: i64 = i64::MIN;
 
@@ -46,7 +51,11 @@ pub struct PaneSlider {
     keys: KeyTable,
     key_count: usize,
     accumulators: Vec<Box<dyn Stacks>>,
+    /// The distinct counts, if windows overlap. Their places among the accumulators hold empty sets.
+    distinct: Vec<SlidingDistinct>,
+    /// Whether the accumulators keep values, and whether those are sorted once for all the windows of a pane.
     is_holistic: bool,
+    sorts_panes: bool,
     /// How many empty windows a key appears in after its last rows.
     fill: i64,
     /// The groups whose first window has not come yet.
@@ -101,14 +110,25 @@ impl PaneSlider {
         let code = &context.code;
         let key_count = aggregation.keys;
         let accumulators = &aggregation.accumulators;
+        let overlap = if let EmitMode::Windows(windows) = aggregation.emit_mode { windows.per_row() as usize } else { 1 };
+        let sorts_panes = overlap >= MIN_SORTED_OVERLAP;
+        let slides_apart = |accumulator: &Accumulator| accumulator.fold == Fold::Set && overlap > 1;
+        let stacks_of = |accumulator: &Accumulator| match accumulator.fold {
+            _ if slides_apart(accumulator) => stacks::of_empty_sets(accumulator),
+            Fold::Bag if sorts_panes => stacks::of_shared_panes(accumulator, simd),
+            _ => stacks::of(accumulator, simd),
+        };
+        let distinct = accumulators.iter().enumerate().filter(|(_, accumulator)| slides_apart(accumulator));
         PaneSlider {
             code: code.clone(),
             disk: Disk::new(&context.consumer),
             keys: KeyTable::new(code),
             key_count,
-            accumulators: accumulators.iter().map(|accumulator| stacks::of(accumulator, simd)).collect(),
+            accumulators: accumulators.iter().map(stacks_of).collect(),
+            distinct: distinct.map(|(position, set)| SlidingDistinct::new(position, set.args[0].ty.clone())).collect(),
+            sorts_panes,
             has_spilled: false,
-            is_holistic: accumulators.iter().any(|accumulator| accumulator.fold.is_holistic()),
+            is_holistic: accumulators.iter().any(|accumulator| accumulator.fold.is_holistic() && !slides_apart(accumulator)),
             fill,
             waiting: BTreeMap::new(),
             front: vec![],
@@ -164,6 +184,7 @@ impl PaneSlider {
                     accumulator.clear(ONCE, if self.has_once { part } else { &[] });
                 }
             }
+            self.distinct.iter_mut().for_each(|distinct| distinct.emit(part));
             ids.extend(part);
             windows.push((self.window, part.len()));
             self.emitted += part.len();
@@ -176,7 +197,11 @@ impl PaneSlider {
         if ids.is_empty() {
             return self.forget_dead_keys().map(|()| None);
         }
-        Ok(Some(WindowResults { columns: self.take_out(&ids, false)?, windows }))
+        let mut columns = self.take_out(&ids, false)?;
+        for distinct in &mut self.distinct {
+            columns[self.key_count + distinct.position] = distinct.take_results();
+        }
+        Ok(Some(WindowResults { columns, windows }))
     }
 
     /// For groups that never close: merges in the waiting groups, and keeps their keys `until` a time. Returns the
@@ -241,6 +266,7 @@ impl PaneSlider {
         let Some(window) = self.upcoming().filter(|window| *window < open) else { return Ok(false) };
         (self.window, self.emitted, self.has_once) = (window, 0, false);
         self.evict(window)?;
+        self.distinct.iter_mut().try_for_each(|distinct| distinct.evict(window))?;
         self.live.retain(|id| self.until[*id as usize] >= window);
         while let Some(pane) = self.waiting.first_entry().filter(|pane| pane.key().first <= window) {
             let (pane, runs) = pane.remove_entry();
@@ -305,6 +331,9 @@ impl PaneSlider {
                 }
                 *until = (last + self.fill).max(*until);
             }
+            for distinct in self.distinct.iter_mut().filter(|_| last >= self.window) {
+                distinct.enter(last, &run.columns[self.key_count + distinct.position], run.rows.start, &ids)?;
+            }
             if last == self.window {
                 self.take_in(ONCE, run, &ids);
                 self.has_once = true;
@@ -320,6 +349,8 @@ impl PaneSlider {
         } else if last > self.window {
             self.free_vectors.pop();
             if self.is_holistic || self.front.first().is_some_and(|newest| newest.last > last) {
+                let positions = Vec::from_iter((0..pane.ids.len() as u32).take_while(|_| self.sorts_panes));
+                self.each_accumulator(|accumulator| accumulator.tidy(pane.vector, &positions));
                 self.aside.push(pane);
             } else {
                 self.each_accumulator(|accumulator| accumulator.fold(BACK, pane.vector, &pane.ids));
@@ -384,11 +415,18 @@ impl PaneSlider {
         if max_live == 0 || self.keys.bound() <= 3 * max_live + ALWAYS_KEPT {
             return Ok(());
         }
+        // Between windows that do not overlap, no key need be kept.
+        if self.window > NEVER && !self.holds(self.window + 1) && self.front.len() + self.back.len() + self.aside.len() == 0 {
+            self.live.clear();
+            self.emitted = 0;
+            self.distinct.iter_mut().for_each(|distinct| _ = distinct.take());
+        }
         let old = self.live.clone();
         let keys = self.keys.keys(&self.live)?;
-        self.keys = KeyTable::new(&self.code);
+        self.keys.clear(2 * max_live);
         self.live = self.keys.identify(&keys, old.len())?;
         old.iter().zip(&self.live).for_each(|(old, new)| self.positions[*old as usize] = *new);
+        self.distinct.iter_mut().try_for_each(|distinct| distinct.rebuild(|old| self.positions[old as usize]))?;
         let mut held = [&mut self.front, &mut self.back, &mut self.aside].map(std::mem::take);
         for pane in held.iter_mut().flatten() {
             self.with_loaded(pane, |slide, pane| {

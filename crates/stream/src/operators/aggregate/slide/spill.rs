@@ -12,6 +12,7 @@ use tailrace_exec::memory::vector_bytes;
 use tailrace_jit::KeyTable;
 use tailrace_plan::window::Pane;
 
+use super::distinct::SlidingDistinct;
 use crate::operators::aggregate::slide::{EnteredPane, NEVER, PaneRows, PaneSlider};
 
 /// The most groups that leave in one batch.
@@ -28,7 +29,8 @@ impl PaneSlider {
             ids + self.accumulators.iter().map(|accumulator| accumulator.size_bytes(&vectors)).sum::<usize>()
         };
         let numbers = vector_bytes(&self.until) + vector_bytes(&self.positions) + vector_bytes(&self.live);
-        let keyed = self.keys.size_bytes() + numbers + of_panes(&mut self.aside.iter(), vec![FRONT, BACK, ONCE]);
+        let distinct: usize = self.distinct.iter().map(SlidingDistinct::size_bytes).sum();
+        let keyed = self.keys.size_bytes() + numbers + distinct + of_panes(&mut self.aside.iter(), vec![FRONT, BACK, ONCE]);
         // Panes share their columns, so each is charged its share of the rows.
         let of_run = |run: &PaneRows| {
             let columns = run.columns.iter().map(|column| column_bytes(column) * run.rows.len() / column.len().max(1));
@@ -118,6 +120,18 @@ impl PaneSlider {
             }
             self.each_accumulator(|accumulator| accumulator.pop_front(pane.vector, &pane.ids));
             self.release(pane);
+        }
+        // The distinct values leave in groups of their own, whose other accumulators are empty.
+        for distinct in Vec::from_iter(self.distinct.iter_mut().map(SlidingDistinct::take)) {
+            for exported in distinct.export() {
+                let (last, ids, sets) = exported?;
+                if last >= next {
+                    self.each_accumulator(|accumulator| accumulator.emit(&[ONCE], &ids));
+                    let mut columns = self.take_out(&ids, true)?;
+                    columns[self.key_count + distinct.position] = sets;
+                    emit(Pane { first: next, last }, Batch::new(columns.into_iter().enumerate(), ids.len()))?;
+                }
+            }
         }
         // A key that is still due empty windows gets an empty pane that has already ended.
         let ids = 0..if self.fill > 0 { self.until.len() as u32 } else { 0 };

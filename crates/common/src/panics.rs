@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tailrace_common::{Error, Result};
+use crate::{Error, Result};
 
 /// Turns a panic into an error, so that a bug or a library's assertion ends one job and no more.
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {

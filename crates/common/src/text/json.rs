@@ -1,15 +1,16 @@
 //! A cursor over JSON text that checks what it passes over, and builds nothing.
 
-use crate::formats::text::rows::find_either;
-
 /// The deepest that arrays and objects may nest.
 pub const MAX_DEPTH: usize = 128;
 
 /// The result of a scan. An error says what was expected at the cursor.
 pub type Scanned<T> = Result<T, &'static str>;
 
+/// A position in JSON text.
 pub struct Scanner<'a> {
+    /// The text.
     pub bytes: &'a [u8],
+    /// The position of the next byte.
     pub at: usize,
 }
 
@@ -21,6 +22,7 @@ pub struct Expected {
 }
 
 impl Expected {
+    /// Prepares to look for a text.
     pub fn new(text: &[u8]) -> Expected {
         let word = |byte: &dyn Fn(u8) -> u8| {
             u128::from_le_bytes(std::array::from_fn(|at| text.get(at).copied().map_or(0, byte)))
@@ -69,6 +71,22 @@ fn unescape<'b>(mut rest: &[u8], out: &'b mut Vec<u8>) -> &'b [u8] {
     }
     out.extend(rest);
     out
+}
+
+/// Returns the position of the first `a` or `b` from `at`, or else the end. Cells are short, so a word at a time beats
+/// a vector search.
+#[inline(always)]
+pub fn find_either(bytes: &[u8], mut at: usize, a: u8, b: u8) -> usize {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    while let Some(word) = bytes[at..].first_chunk::<8>().map(|word| u64::from_le_bytes(*word)) {
+        let zeros = |word: u64| word.wrapping_sub(ONES) & !word;
+        let found = (zeros(word ^ (ONES * u64::from(a))) | zeros(word ^ (ONES * u64::from(b)))) & (ONES << 7);
+        if found != 0 {
+            return at + found.trailing_zeros() as usize / 8;
+        }
+        at += 8;
+    }
+    at + bytes[at..].iter().take_while(|byte| **byte != a && **byte != b).count()
 }
 
 /// Returns the first position from `at` that has no digit. Numbers vary in length, so a word at a time saves a

@@ -1,0 +1,175 @@
+//! Matches the patterns that take log lines apart several times as fast as an automaton that notes groups.
+//!
+//! Such a pattern is a sequence of literals and runs of characters. This follows only the first way through it that a
+//! backtracking search would try. If that way matches, it is the match. If not, the `regex` crate decides.
+
+use memchr::memmem;
+use regex_automata::util::primitives::NonMaxUsize;
+use regex_syntax::hir::{Class, Hir, HirKind, Look};
+use tailrace_common::text::json::find_either;
+
+/// A pattern with no alternatives.
+#[derive(Clone)]
+pub(super) struct Sequence(Vec<Piece>);
+
+#[derive(Clone)]
+enum Piece {
+    Literal(Box<[u8]>),
+    Run(Box<Run>),
+    /// The start or the end of a group, by the number of its slot.
+    Mark(usize),
+    TextStart,
+    TextEnd,
+}
+
+/// A repeated class of characters.
+#[derive(Clone)]
+struct Run {
+    has_byte: [bool; 256],
+    /// The only bytes that end the run, if they are at most two.
+    stops: Option<[u8; 2]>,
+    /// Whether the run cannot tell what to do with a character outside ASCII.
+    knows_only_ascii: bool,
+    min: usize,
+    max: usize,
+    is_greedy: bool,
+    /// The literal after the run, if the run could swallow it, or is reluctant.
+    until: Option<Box<[u8]>>,
+}
+
+impl Run {
+    fn new(class: &Hir, min: u32, max: Option<u32>, is_greedy: bool) -> Option<Run> {
+        let ranges: Vec<(u32, u32)> = match class.kind() {
+            HirKind::Class(Class::Unicode(class)) => {
+                class.iter().map(|range| (range.start().into(), range.end().into())).collect()
+            }
+            HirKind::Literal(literal) if let [byte] = *literal.0 => vec![(byte.into(), byte.into())],
+            _ => return None,
+        };
+        // A byte stands for a character only if all characters outside ASCII are alike, and are not counted.
+        let has_all_others = ranges.last().is_some_and(|(start, end)| *start <= 0x80 && *end == u32::from(char::MAX));
+        let takes_others = has_all_others && min <= 1 && max.is_none();
+        let has = |byte: u32| ranges.iter().any(|(start, end)| (*start..=*end).contains(&byte));
+        let has_byte = std::array::from_fn(|byte| if byte < 0x80 { has(byte as u32) } else { takes_others });
+        let stops = match Vec::from_iter((0..=u8::MAX).filter(|byte| !has_byte[usize::from(*byte)]))[..] {
+            [stop] => Some([stop; 2]),
+            [first, second] => Some([first, second]),
+            _ => None,
+        };
+        Some(Run {
+            has_byte,
+            stops,
+            knows_only_ascii: !takes_others && ranges.last().is_some_and(|(_, end)| *end >= 0x80),
+            min: min as usize,
+            max: max.map_or(usize::MAX, |max| max as usize),
+            is_greedy,
+            until: None,
+        })
+    }
+
+    /// Returns the length that the run first tries at the start of a text, unless it cannot match or cannot tell.
+    #[inline]
+    fn length(&self, text: &[u8]) -> Option<usize> {
+        let allowed = &text[..text.len().min(self.max)];
+        let longest = match self.stops {
+            Some([a, b]) => find_either(allowed, 0, a, b),
+            None => allowed.iter().position(|byte| !self.has_byte[usize::from(*byte)]).unwrap_or(allowed.len()),
+        };
+        if longest < self.min || (self.knows_only_ascii && allowed.get(longest).is_some_and(|byte| !byte.is_ascii())) {
+            return None;
+        }
+        let Some(literal) = &self.until else { return Some(if self.is_greedy { longest } else { self.min }) };
+        let rest = &text[self.min..text.len().min(longest + literal.len())];
+        Some(self.min + if self.is_greedy { memmem::rfind(rest, literal) } else { find(rest, literal) }?)
+    }
+}
+
+#[inline]
+fn find(text: &[u8], literal: &[u8]) -> Option<usize> {
+    let first = find_either(text, 0, literal[0], literal[0]);
+    if text[first..].starts_with(literal) { Some(first) } else { Some(first + memmem::find(&text[first..], literal)?) }
+}
+
+fn flatten(tree: &Hir, pieces: &mut Vec<Piece>) -> Option<()> {
+    match tree.kind() {
+        HirKind::Empty => {}
+        HirKind::Literal(literal) => pieces.push(Piece::Literal(literal.0.clone())),
+        HirKind::Class(_) => pieces.push(Piece::Run(Run::new(tree, 1, Some(1), true)?.into())),
+        HirKind::Repetition(repeat) => {
+            pieces.push(Piece::Run(Run::new(&repeat.sub, repeat.min, repeat.max, repeat.greedy)?.into()))
+        }
+        HirKind::Look(Look::Start) => pieces.push(Piece::TextStart),
+        HirKind::Look(Look::End) => pieces.push(Piece::TextEnd),
+        HirKind::Capture(group) => {
+            pieces.push(Piece::Mark(2 * group.index as usize));
+            flatten(&group.sub, pieces)?;
+            pieces.push(Piece::Mark(2 * group.index as usize + 1));
+        }
+        HirKind::Concat(parts) => parts.iter().try_for_each(|part| flatten(part, pieces))?,
+        HirKind::Look(_) | HirKind::Alternation(_) => return None,
+    }
+    Some(())
+}
+
+fn first_unmarked(pieces: &[Piece]) -> Option<&Piece> {
+    pieces.iter().find(|piece| !matches!(piece, Piece::Mark(_)))
+}
+
+impl Sequence {
+    /// Returns the sequence of a pattern, if it is one. If it `must_be_longest`, as in PostgreSQL, each run must have
+    /// only one length after which the pattern can go on.
+    pub fn new(tree: &Hir, must_be_longest: bool) -> Option<Sequence> {
+        let mut pieces = vec![Piece::Mark(0)];
+        flatten(tree, &mut pieces)?;
+        pieces.push(Piece::Mark(1));
+        let mut rest = &mut pieces[..];
+        while let [piece, later @ ..] = rest {
+            if let Piece::Run(run) = piece
+                && run.min < run.max
+            {
+                let is_forced = match first_unmarked(later) {
+                    Some(Piece::Literal(literal)) if run.is_greedy && !run.has_byte[usize::from(literal[0])] => true,
+                    Some(Piece::Literal(literal)) => {
+                        run.until = Some(literal.clone());
+                        false
+                    }
+                    Some(Piece::Run(next)) => {
+                        next.min > 0 && run.has_byte.iter().zip(next.has_byte).all(|(here, next)| !(*here && next))
+                    }
+                    _ => true,
+                };
+                if must_be_longest && !(is_forced && run.is_greedy) {
+                    return None;
+                }
+            }
+            rest = later;
+        }
+        Some(Sequence(pieces))
+    }
+
+    /// Looks for the first match, and writes where its groups start and end. Returns `None` if it cannot tell.
+    pub fn search(&self, text: &[u8], slots: &mut [Option<NonMaxUsize>]) -> Option<bool> {
+        let start = match first_unmarked(&self.0) {
+            Some(Piece::Literal(literal)) => find(text, literal),
+            Some(Piece::Run(run)) if run.min > 0 => {
+                text.iter().position(|byte| run.has_byte[usize::from(*byte)] || !byte.is_ascii())
+            }
+            _ => Some(0),
+        };
+        let Some(mut at) = start else { return Some(false) };
+        for piece in &self.0 {
+            match piece {
+                Piece::Literal(literal) => {
+                    let found = text[at..].get(..literal.len())?;
+                    found.iter().zip(literal).all(|(a, b)| a == b).then_some(())?;
+                    at += literal.len();
+                }
+                Piece::Run(run) => at += run.length(&text[at..])?,
+                Piece::Mark(slot) => slots[*slot] = NonMaxUsize::new(at),
+                Piece::TextStart => (at == 0).then_some(())?,
+                Piece::TextEnd => (at == text.len()).then_some(())?,
+            }
+        }
+        Some(true)
+    }
+}
