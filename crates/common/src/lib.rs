@@ -2,7 +2,6 @@
 
 pub mod calendar;
 pub mod error;
-pub mod gather;
 mod list;
 pub mod names;
 pub mod panics;

@@ -149,7 +149,7 @@ pub fn decoded(array: &ArrayRef) -> Result<ArrayRef> {
             && coded.null_count() == 0 =>
         {
             let codes = coded.keys().values().inner().clone();
-            crate::gather::take(coded.values(), &UInt32Array::new(codes.into(), None))
+            Ok(tailrace_kernels::gather::take(coded.values(), &UInt32Array::new(codes.into(), None))?)
         }
         DataType::Dictionary(_, values) => recast(array, values),
         _ => Ok(array.clone()),

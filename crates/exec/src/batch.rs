@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::concat;
 use arrow::datatypes::UInt32Type;
-use tailrace_common::gather::take;
+use tailrace_kernels::gather::take;
 use tailrace_common::{Error, Result};
 use tailrace_expr::Expr;
 use tailrace_jit::Columns;

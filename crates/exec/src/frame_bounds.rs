@@ -23,7 +23,8 @@ pub struct Segment {
 
 /// The `ORDER BY` column of a `RANGE` frame, to which the frame's offsets are added.
 pub struct RangeColumn {
-    column: ArrayRef,
+    nulls: Option<arrow::buffer::NullBuffer>,
+    is_float: bool,
     bits: arrow::buffer::ScalarBuffer<i64>,
     sign: i128,
     null: i128,
@@ -34,16 +35,16 @@ impl RangeColumn {
     pub fn new(column: &ArrayRef, key: &tailrace_expr::SortKey) -> RangeColumn {
         let sign = if key.descending { -1 } else { 1 };
         let null = if key.nulls_first { i128::MIN } else { i128::MAX };
-        RangeColumn { column: column.clone(), bits: values(column), sign, null }
+        RangeColumn { nulls: column.nulls().cloned(), is_float: column.data_type().is_floating(), bits: values(column), sign, null }
     }
 
     /// Returns a row's value plus an offset, as a number that rises along the sort order.
     #[inline]
     fn at(&self, row: u32, offset: i64) -> i128 {
         let bits = self.bits[row as usize];
-        if self.column.is_null(row as usize) {
+        if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row as usize)) {
             self.null
-        } else if self.column.data_type().is_floating() {
+        } else if self.is_float {
             let [value, offset] = [bits, offset].map(|bits| f64::from_bits(bits as u64));
             self.sign * i128::from(float_ordinal(value + self.sign as f64 * offset))
         } else {
@@ -126,10 +127,14 @@ impl FrameBounds {
                 to += end
                     .map_or(known.len(), |offset| known.partition_point(|value| *value <= measure.at(rows[0], offset)));
                 for row in rows {
-                    let (low, high) =
-                        (start.map(|offset| measure.at(*row, offset)), end.map(|offset| measure.at(*row, offset)));
-                    from += known.range(from..).take_while(|value| Some(**value) < low).count();
-                    to += known.range(to..).take_while(|value| Some(**value) <= high).count();
+                    let low = start.map_or(i128::MIN, |offset| measure.at(*row, offset));
+                    let high = end.map_or(i128::MAX, |offset| measure.at(*row, offset));
+                    while known.get(from).is_some_and(|value| *value < low) {
+                        from += 1;
+                    }
+                    while known.get(to).is_some_and(|value| *value <= high) {
+                        to += 1;
+                    }
                     push(start.map_or(0, |_| base + from as u64)..base + to as u64);
                 }
                 known.drain(..start.map_or(to, |_| from));

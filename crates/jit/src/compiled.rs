@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray};
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types};
-use tailrace_kernels::{CHUNK_ROWS, Selection, prefetch};
+use tailrace_kernels::{CHUNK_ROWS, Selection, WARMED_ROWS, prefetch};
 
 use crate::codegen::{self, Generated};
 use crate::column::{Addresses, ColumnLayout, Columns, Pinned};
@@ -74,12 +74,13 @@ impl CompiledLoop {
         let searched = self.program.scope.lookups.iter().rposition(|table| table.range.is_some());
         Ok(BoundLoop {
             compiled: self.clone(),
-            code,
             pinned,
             addresses,
             rows,
             failure_codes: vec![0; rows.min(CHUNK_ROWS)],
             scratch: Vec::with_capacity(rows.min(CHUNK_ROWS)),
+            hashes: vec![0; if code.hashes_first { rows.min(CHUNK_ROWS) } else { 0 }],
+            code,
             range_cursors: vec![RangeCursor::default(); searched.map_or(0, |last| last + 1)],
             failures: vec![],
         })
@@ -116,12 +117,14 @@ struct Code {
     constants: Vec<i64>,
     /// The error that each failure code stands for.
     errors: Vec<Error>,
+    /// Whether the code hashes the keys of all its rows before it searches for the first.
+    hashes_first: bool,
 }
 
 impl Code {
     fn compile(program: &Program, layouts: Vec<ColumnLayout>) -> Result<Code> {
-        let Generated { function, constants, errors } = codegen::generate(program, &layouts, machine::target()?);
-        Ok(Code { layouts, machine: MachineCode::of(function)?, constants, errors })
+        let Generated { function, constants, errors, hashes_first } = codegen::generate(program, &layouts, machine::target()?);
+        Ok(Code { layouts, machine: MachineCode::of(function)?, constants, errors, hashes_first })
     }
 }
 
@@ -134,6 +137,7 @@ pub struct BoundLoop {
     rows: usize,
     failure_codes: Vec<u32>,
     scratch: Vec<u64>,
+    hashes: Vec<u64>,
     /// A cursor for each lookup table, up to the last that has a range index.
     range_cursors: Vec<RangeCursor>,
     /// The rows on which an expression has failed, and why.
@@ -170,10 +174,19 @@ impl BoundLoop {
         context.scratch = self.scratch.as_mut_ptr();
         context.range_cursors = self.range_cursors.as_mut_ptr();
         (context.columns, context.failures) = (self.addresses.as_ptr(), self.failure_codes.as_mut_ptr());
-        (context.selection, context.count, context.base) = (selection.rows().as_ptr(), selection.rows().len(), base);
-        // SAFETY: the code was generated for these columns' layouts and these constants, and the rows are within the
-        // columns. The addresses among the constants point into the program, which `self.compiled` keeps alive.
-        unsafe { (self.code.machine.entry)(context, self.code.constants.as_ptr()) };
+        (context.hashes, context.base) = (self.hashes.as_mut_ptr(), base);
+        let mut missed_rows = 0;
+        for rows in selection.rows().chunks(if self.code.hashes_first { WARMED_ROWS } else { CHUNK_ROWS }) {
+            (context.selection, context.count) = (rows.as_ptr(), rows.len());
+            // SAFETY: the code was generated for these columns' layouts and these constants, and the rows are within
+            // the columns. The addresses among the constants point into the program, which `self.compiled` keeps alive.
+            unsafe {
+                (self.code.machine.entry)(context, self.code.constants.as_ptr());
+                context.commit_store();
+            }
+            missed_rows += std::mem::take(&mut context.missed_rows);
+        }
+        context.missed_rows = missed_rows;
         if context.failed != 0 {
             for row in selection.rows() {
                 let failure = std::mem::take(&mut self.failure_codes[*row as usize]).checked_sub(1);

@@ -2,6 +2,7 @@
 
 use arrow::datatypes::DataType;
 use tailrace_common::types;
+use tailrace_expr::Expr;
 use tailrace_expr::aggregate::Fold;
 use tailrace_plan::job::Grouping;
 
@@ -40,8 +41,10 @@ impl Finder {
 
     /// Returns true if this finder supports the keys and accumulators of `grouping`.
     pub fn suits(self, grouping: &Grouping) -> bool {
-        let has_axes =
-            (1..=MAX_AXES).contains(&grouping.keys.len()) && grouping.keys.iter().all(|key| is_axis(&key.ty));
+        let has_axes = |takes_text: bool| {
+            let may_have_axis = |key: &Expr| is_axis(&key.ty) || (takes_text && key.ty == DataType::Utf8);
+            (1..=MAX_AXES).contains(&grouping.keys.len()) && grouping.keys.iter().all(may_have_axis)
+        };
         let mut accumulators =
             grouping.accumulators.iter().map(|accumulator| (accumulator.fold, accumulator.result_type()));
         let are_words = accumulators.all(|accumulator| {
@@ -51,8 +54,8 @@ impl Finder {
         match self {
             Finder::Dense => true,
             Finder::Hashed => !grouping.keys.is_empty(),
-            Finder::Narrow => has_axes,
-            Finder::SharedDense | Finder::SharedHashed => has_axes && are_words,
+            Finder::Narrow => has_axes(true),
+            Finder::SharedDense | Finder::SharedHashed => has_axes(false) && are_words,
         }
     }
 }

@@ -26,7 +26,7 @@ pub use column::Columns;
 pub use compiled::BoundLoop;
 pub use emit::{Emitted, Emitter};
 pub use finder::{Finder, are_narrow, is_axis, slots};
-pub use groups::{Grouper, GroupingLoop, Groups, Method};
+pub use groups::{Grouper, GroupingLoop, Groups, MAX_CODED_VALUES, Method};
 pub use keys::{KeyCode, KeyTable};
 pub use lookup::LookupTable;
 pub use program::Scope;

@@ -8,7 +8,7 @@ use std::ptr::{null, null_mut};
 use arrow::datatypes::i256;
 use tailrace_common::text::number;
 use tailrace_expr::functions::order::float_ordinal;
-use tailrace_kernels::HashTable;
+use tailrace_kernels::{HashTable, Room};
 
 use crate::column::Addresses;
 use crate::range::{RangeCursor, RangeIndex, decimal_bytes};
@@ -60,16 +60,19 @@ pub struct LoopContext {
     pub failed: usize,
     /// Scratch space of one word for each selected row, in which one loop leaves data for the next.
     pub scratch: *mut u64,
+    /// For each row of the chunk, the hash of its key, if a loop before the search has computed that.
+    pub hashes: *mut u64,
     /// The cursor with which each lookup table's range index is searched.
     pub range_cursors: *mut RangeCursor,
     /// Where the next output row goes, and the end of the room for it in `buffer`.
     pub out: *mut u64,
     pub out_end: *mut u64,
     pub buffer: *mut Vec<u64>,
-    /// The addresses and size of `store`'s buffers, which [`insert`] keeps up to date.
-    pub index: *const u64,
+    /// The addresses and size of `store`'s buffers, and the room in them, which [`make_room`] keeps up to date.
+    pub index: *mut u64,
     pub index_mask: usize,
     pub entries: *mut u64,
+    pub room: Room,
     pub store: *mut EntryStore,
     /// The words that a new entry starts with.
     pub blank: *const [u64],
@@ -94,13 +97,15 @@ impl LoopContext {
             failures: null_mut(),
             failed: 0,
             scratch: null_mut(),
+            hashes: null_mut(),
             range_cursors: null_mut(),
             out: null_mut(),
             out_end: null_mut(),
             buffer: null_mut(),
-            index: null(),
+            index: null_mut(),
             index_mask: 0,
             entries: null_mut(),
+            room: Room::NONE,
             store: null_mut(),
             blank: &[],
             missed_rows: 0,
@@ -112,10 +117,21 @@ impl LoopContext {
         }
     }
 
+    /// Lets a loop search a store and add to it. `blank` is the entry that a new key starts with.
     #[inline]
-    pub fn point_at_store(&mut self, store: &mut EntryStore) {
-        (self.index, self.index_mask) = (store.table.index().as_ptr(), store.table.index().len() - 1);
-        (self.entries, self.store) = (store.table.entries_mut().as_mut_ptr(), store);
+    pub fn point_at_store(&mut self, store: &mut EntryStore, blank: &[u64]) {
+        (self.index, self.index_mask) = (store.table.index_mut().as_mut_ptr(), store.table.index().len() - 1);
+        (self.entries, self.room) = (store.table.entries_address(), store.table.room(blank.len()));
+        (self.store, self.blank) = (store, blank);
+    }
+
+    /// Makes what a loop has added part of its store, if it has one.
+    ///
+    /// # Safety
+    /// The store is live, and nothing but the loop has changed its table since the context was pointed at it.
+    pub unsafe fn commit_store(&mut self) {
+        // SAFETY: a loop writes whole entries and texts, within its room.
+        unsafe { self.store.as_mut().into_iter().for_each(|store| store.table.commit(&self.room, self.blank.len())) }
     }
 
     pub fn point_at_buffer(&mut self, buffer: &mut Vec<u64>) {
@@ -154,34 +170,35 @@ pub unsafe extern "C" fn grow(context: &mut LoopContext, words: usize) -> u64 {
     0
 }
 
-/// Adds a blank entry, and returns its number.
-pub unsafe extern "C" fn insert(context: &mut LoopContext, hash: u64) -> usize {
-    // SAFETY: a loop that groups has a store and a blank entry.
-    let (store, blank) = unsafe { (&mut *context.store, &*context.blank) };
-    let entry = store.table.insert(hash, blank);
-    context.point_at_store(store);
-    entry
-}
-
-/// Calls [`HashTable::warm`] with the hashes in the scratch words before `end`. `text` is the word of an entry at which
-/// its first text starts, or 0 if it has none.
-pub unsafe extern "C" fn warm(
-    context: &mut LoopContext,
-    store: &EntryStore,
-    end: *mut u64,
-    width: usize,
-    text: usize,
-) -> u64 {
-    // SAFETY: the loop before this call has written those words.
-    let hashes = unsafe { std::slice::from_raw_parts_mut(context.scratch, end.offset_from_unsigned(context.scratch)) };
-    store.table.warm(hashes, width, Some(text).filter(|at| *at > 0));
+/// Makes room in the store for an entry, and for `text_bytes` of text.
+pub unsafe extern "C" fn make_room(context: &mut LoopContext, text_bytes: usize) -> u64 {
+    // SAFETY: a loop that groups has a store and a blank entry, and calls this between insertions.
+    let (store, blank) = unsafe {
+        context.commit_store();
+        (&mut *context.store, &*context.blank)
+    };
+    store.table.make_room(blank.len(), text_bytes);
+    context.point_at_store(store, blank);
     0
 }
 
-/// Copies a key's text into the table.
-pub unsafe extern "C" fn keep(context: &mut LoopContext, address: u64, length: u64) -> *const u8 {
-    // SAFETY: a loop that groups has a store, and the text is a live value.
-    unsafe { (*context.store).table.keep(text(address, length)).as_ptr() }
+/// Copies the blank entry to `entry`.
+pub unsafe extern "C" fn clear_entry(context: &mut LoopContext, entry: *mut u64) -> u64 {
+    // SAFETY: a loop that groups has a blank entry, and has room for one at that address.
+    unsafe { entry.copy_from_nonoverlapping(context.blank.cast(), context.blank.len()) };
+    0
+}
+
+/// Calls [`HashTable::warm`] with the hashes of the selected rows. `text` is the word of an entry at which its last
+/// text starts, or 0 if it has none.
+pub unsafe extern "C" fn warm(context: &mut LoopContext, store: &EntryStore, width: usize, text: usize) -> u64 {
+    // SAFETY: the selection is live, and there is a hash for each row of its chunk.
+    let hashes = unsafe {
+        let rows = std::slice::from_raw_parts(context.selection, context.count);
+        rows.iter().map(|row| *context.hashes.add(*row as usize))
+    };
+    store.table.warm(hashes, width, Some(text).filter(|at| *at > 0));
+    0
 }
 
 /// Replaces the text in `accumulator` if there is none yet, or if comparing the new text with it gives `wanted`.

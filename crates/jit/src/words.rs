@@ -197,7 +197,8 @@ fn texts<'a>(
     let mut bytes = Vec::with_capacity(offsets[offsets.len() - 1] as usize);
     texts.for_each(|text| bytes.extend_from_slice(text));
     Ok(match ty {
-        DataType::Utf8 => Arc::new(StringArray::try_new(offsets, bytes.into(), nulls)?),
+        // SAFETY: compiled code makes no text of its own, so each is a whole value of an array or a literal of this type.
+        DataType::Utf8 => Arc::new(unsafe { StringArray::new_unchecked(offsets, bytes.into(), nulls) }),
         _ => Arc::new(BinaryArray::try_new(offsets, bytes.into(), nulls)?),
     })
 }

@@ -10,7 +10,7 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{Datelike, NaiveDate};
 use datafusion_common::ScalarValue;
 
-use crate::gather::{SHORT_BYTES, append, value_range};
+use tailrace_kernels::gather::{SHORT_BYTES, append, value_range};
 use crate::types;
 use crate::zone::Zone;
 
@@ -269,12 +269,15 @@ fn append_digits(digits: u64, count: usize, out: &mut Vec<u8>) {
 }
 
 /// Writes a number with leading zeros up to `width` digits, which is at least 1.
-#[inline]
+#[inline(always)]
 fn unsigned(value: u64, width: usize, out: &mut Vec<u8>) {
     const EIGHT_DIGITS: u64 = 100_000_000;
-    if value >= EIGHT_DIGITS || width > 8 {
+    fn long(value: u64, width: usize, out: &mut Vec<u8>) {
         unsigned(value / EIGHT_DIGITS, width.saturating_sub(8).max(1), out);
-        return append_digits(eight_digits(value % EIGHT_DIGITS), 8, out);
+        append_digits(eight_digits(value % EIGHT_DIGITS), 8, out);
+    }
+    if value >= EIGHT_DIGITS || width > 8 {
+        return long(value, width, out);
     }
     let digits = eight_digits(value);
     let skipped = (digits.trailing_zeros() as usize / 8).min(8 - width);
@@ -295,6 +298,14 @@ fn decimal(value: i128, scale: usize, out: &mut Vec<u8>) {
     }
     match u64::try_from(value.unsigned_abs()) {
         Ok(value) if scale == 0 => unsigned(value, 1, out),
+        // One conversion gives the digits on both sides of the point.
+        Ok(value @ ..100_000_000) if scale < 8 => {
+            let digits = eight_digits(value);
+            let skipped = (digits.trailing_zeros() as usize / 8).min(7 - scale);
+            append_digits(digits >> (8 * skipped), 8 - scale - skipped, out);
+            out.push(b'.');
+            append_digits(digits >> (8 * (8 - scale)), scale, out);
+        }
         Ok(value) if let Some(unit) = 10u64.checked_pow(scale as u32) => {
             unsigned(value / unit, 1, out);
             out.push(b'.');

@@ -17,6 +17,8 @@ use crate::memory::vector_bytes;
 
 /// A set of at most this many texts has no index, and is searched from end to end.
 const FEW_TEXTS: usize = 4;
+/// The number of texts at which a set first drops its repeats.
+const FIRST_CHECK: usize = 64;
 
 /// Keeps each distinct text or byte string.
 #[derive(Clone)]
@@ -25,13 +27,15 @@ pub struct TextSet {
     hasher: RandomState,
 }
 
-/// Distinct texts, end to end.
+/// Texts, end to end. They are only appended as they come, and indexed many at a time.
 #[derive(Clone, Default)]
 pub struct Texts {
     bytes: Vec<u8>,
     ends: Vec<usize>,
-    /// The hash and the number of each text.
+    /// The hash and the number of each of the first texts, which are distinct.
     index: HashTable<(u32, u32)>,
+    /// The number of texts, beyond `FIRST_CHECK`, at which repeats are next dropped.
+    next_check: usize,
 }
 
 #[inline]
@@ -45,52 +49,55 @@ fn widened(&(hash, _): &(u32, u32)) -> u64 {
     u64::from(hash).wrapping_mul(0x9e37_79b9_0000_0001)
 }
 
-impl Texts {
-    fn iter(&self) -> impl Iterator<Item = &[u8]> {
-        (0..self.ends.len()).map(|number| text(&self.bytes, &self.ends, number))
-    }
-}
-
 impl TextSet {
     pub fn new(element_type: DataType) -> TextSet {
         TextSet { element_type, hasher: RandomState::default() }
     }
 
+    /// Appends texts that lie end to end, each with where it ends in `bytes`.
     #[inline]
-    fn insert(&self, set: &mut Texts, value: &[u8]) {
-        if set.ends.len() <= FEW_TEXTS {
-            return self.insert_in_few(set, value);
-        }
-        let entry = (self.hasher.hash_one(value) as u32, set.ends.len() as u32);
-        let is_same = |known: &(u32, u32)| known.0 == entry.0 && text(&set.bytes, &set.ends, known.1 as usize) == value;
-        if let Entry::Vacant(place) = set.index.entry(widened(&entry), is_same, widened) {
-            place.insert(entry);
-            set.bytes.extend_from_slice(value);
-            set.ends.push(set.bytes.len());
-        }
-    }
-
-    fn insert_in_few(&self, set: &mut Texts, value: &[u8]) {
-        if set.iter().any(|known| known == value) {
-            return;
-        }
-        set.bytes.extend_from_slice(value);
-        set.ends.push(set.bytes.len());
-        for number in (0..set.ends.len()).filter(|_| set.ends.len() > FEW_TEXTS) {
-            let entry = (self.hasher.hash_one(text(&set.bytes, &set.ends, number)) as u32, number as u32);
-            set.index.insert_unique(widened(&entry), entry, widened);
+    fn append(&self, set: &mut Texts, bytes: &[u8], ends: impl Iterator<Item = usize>) {
+        let start = set.bytes.len();
+        set.bytes.extend_from_slice(bytes);
+        set.ends.extend(ends.map(|end| start + end));
+        if set.ends.len() >= FIRST_CHECK + set.next_check {
+            let before = set.ends.len();
+            self.drop_repeats(set);
+            // While few texts repeat, looking for them gains nothing until the set is asked for its size.
+            set.next_check = set.ends.len() * if 2 * set.ends.len() > before { 8 } else { 2 };
         }
     }
 
-    /// Adds one list of a portable array.
-    fn insert_list(&self, set: &mut Texts, values: &BinaryArray, ends: &[i32]) {
-        let rows = ends[0] as usize..ends[1] as usize;
-        if set.ends.is_empty() {
-            set.bytes.reserve((values.value_offsets()[rows.end] - values.value_offsets()[rows.start]) as usize);
-            set.ends.reserve(rows.len());
-            set.index.reserve(if rows.len() > FEW_TEXTS { rows.len() } else { 0 }, widened);
+    /// Drops the texts that repeat earlier ones, and indexes the others.
+    fn drop_repeats(&self, set: &mut Texts) {
+        let Texts { bytes, ends, index, .. } = set;
+        let is_few = ends.len() <= FEW_TEXTS && index.is_empty();
+        let mut kept = index.len();
+        let mut start = kept.checked_sub(1).map_or(0, |last| ends[last]);
+        let mut end = start;
+        index.reserve(if is_few { 0 } else { ends.len() - kept }, widened);
+        for number in kept..ends.len() {
+            let range = std::mem::replace(&mut start, ends[number])..start;
+            let value = &bytes[range.clone()];
+            if is_few {
+                if (0..kept).any(|known| text(bytes, ends, known) == value) {
+                    continue;
+                }
+            } else {
+                let entry = (self.hasher.hash_one(value) as u32, kept as u32);
+                let is_same = |known: &(u32, u32)| known.0 == entry.0 && text(bytes, ends, known.1 as usize) == value;
+                let Entry::Vacant(place) = index.entry(widened(&entry), is_same, widened) else { continue };
+                place.insert(entry);
+            }
+            if end < range.start {
+                bytes.copy_within(range.clone(), end);
+            }
+            end += range.len();
+            ends[kept] = end;
+            kept += 1;
         }
-        rows.for_each(|row| self.insert(set, values.value(row)));
+        bytes.truncate(end);
+        ends.truncate(kept);
     }
 }
 
@@ -106,7 +113,7 @@ impl Monoid for TextSet {
     }
 
     fn merge(&self, state: &mut Texts, other: &Texts) {
-        other.iter().for_each(|value| self.insert(state, value));
+        self.append(state, &other.bytes, other.ends.iter().copied());
     }
 
     fn heap_bytes<'a>(&self, states: impl Iterator<Item = &'a Texts>) -> usize {
@@ -122,7 +129,7 @@ impl Monoid for TextSet {
 
     fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut Texts, usize) {
         let values = bytes(&args[0]);
-        move |state, row| self.insert(state, values.value(row))
+        move |state, row| self.append(state, values.value(row), [values.value(row).len()].into_iter())
     }
 
     fn read<'a>(&self, array: &'a dyn Array, start: usize) -> impl Iterator<Item = Texts> + 'a {
@@ -138,7 +145,9 @@ impl Monoid for TextSet {
         let lists = array.as_list::<i32>();
         let values = bytes(lists.values());
         for (target, ends) in targets.iter().zip(lists.offsets()[start..].windows(2)) {
-            self.insert_list(&mut states[*target as usize], &values, ends);
+            let offsets = &values.value_offsets()[ends[0] as usize..=ends[1] as usize];
+            let bytes = &values.value_data()[offsets[0] as usize..offsets[offsets.len() - 1] as usize];
+            self.append(&mut states[*target as usize], bytes, offsets[1..].iter().map(|end| (end - offsets[0]) as usize));
         }
     }
 
@@ -157,8 +166,13 @@ impl Monoid for TextSet {
         lists(types::recast(&values, &self.element_type)?, lengths)
     }
 
-    fn results(&self, states: Vec<Texts>, _: &DataType) -> Result<ArrayRef> {
+    fn results(&self, mut states: Vec<Texts>, _: &DataType) -> Result<ArrayRef> {
+        states.iter_mut().for_each(|set| self.drop_repeats(set));
         sizes(states.iter())
+    }
+
+    fn tidy(&self, set: &mut Texts) {
+        self.drop_repeats(set);
     }
 
     fn peek(&self, states: &mut [Texts], ids: &[u32], _: &DataType) -> Result<ArrayRef> {

@@ -96,6 +96,9 @@ impl Generator<'_> {
     /// Loads the address at which the group of `keys` most likely is. A loop that does only this waits for many rows'
     /// groups at once, where one with a search or an atomic instruction would wait for each in turn.
     pub(super) fn touch(&mut self, groups: &OpenGroups, keys: &[Val]) {
+        if !self.has_slot(groups, keys) {
+            return;
+        }
         let slot = self.slot(groups, keys, self.next);
         let address = if groups.finder.hashes_slots() {
             let (_, position) = self.first_position(slot);

@@ -28,6 +28,7 @@ use tailrace_common::Error;
 use tailrace_expr::Expr;
 use tailrace_plan::job::{Slot, Step};
 
+use self::hash::Search;
 use self::value::{Buffers, Val};
 use self::wide::StoredVal;
 use crate::column::{Addresses, ColumnLayout};
@@ -75,6 +76,8 @@ struct Generator<'a> {
     /// The current match in each lookup table.
     matches: HashMap<usize, Value>,
     errors: Vec<Error>,
+    /// The search whose hashes an earlier loop has computed, if there is one.
+    hashed_first: Option<Search>,
     /// The stack slot in which a wide loop stores values, once it has stored one.
     stack: Option<StackSlot>,
     /// The variables that may be used again. Each new one takes memory in proportion to the function's blocks.
@@ -88,6 +91,8 @@ pub(crate) struct Generated {
     pub constants: Vec<i64>,
     /// The errors that the function's failure codes stand for.
     pub errors: Vec<Error>,
+    /// Whether the function hashes the keys of all its rows before it searches for the first.
+    pub hashes_first: bool,
 }
 
 /// Generates the loop of a program, for inputs with the given layouts.
@@ -118,14 +123,15 @@ pub(crate) fn generate(program: &Program, layouts: &[ColumnLayout], target: &dyn
         slots,
         matches,
         errors,
+        hashed_first: None,
         stack: None,
         free_variables: HashMap::new(),
     };
     generator.whole_function();
     generator.b.seal_all_blocks();
-    let Generator { b, constants, errors, .. } = generator;
+    let Generator { b, constants, errors, hashed_first, .. } = generator;
     b.finalize(target.frontend_config());
-    Generated { function, constants, errors }
+    Generated { function, constants, errors, hashes_first: hashed_first.is_some() }
 }
 
 impl Generator<'_> {
@@ -142,7 +148,7 @@ impl Generator<'_> {
             LoopOutput::Emit(lookups) => self.writing(|this, out| this.emit_rows(rows, base, lookups, out)),
             LoopOutput::Hash => self.writing(|this, out| {
                 this.each_result(rows, &program.steps, &program.values, &mut |this, keys| {
-                    let key = this.key(keys, &program.shape);
+                    let key = this.key(keys, &program.shape, Search::Store);
                     this.write(out, &[&key.words[..], &[key.hash]].concat(), None);
                 })
             }),

@@ -1,7 +1,8 @@
 //! Generates a loop that only hashes and prefetches, ahead of one that searches a table too large for the cache.
 //!
 //! A search waits for memory up to three times, and a collision makes the processor drop what it has begun for the
-//! rows after. With all of a chunk's hashes in hand, [`HashTable::warm`](tailrace_kernels::HashTable::warm) waits once.
+//! rows after. With many rows' hashes in hand, [`HashTable::warm`](tailrace_kernels::HashTable::warm) waits once.
+//! The search then takes each hash from there.
 
 use std::mem::offset_of;
 
@@ -10,6 +11,7 @@ use cranelift_codegen::ir::{InstBuilder, Value};
 use tailrace_expr::Expr;
 use tailrace_plan::job::Step;
 
+use super::hash::Search;
 use super::{Generator, MEMORY, RowPositions};
 use crate::finder::Finder;
 use crate::lookup::KeyIndex;
@@ -18,14 +20,14 @@ use crate::runtime::{self, CACHED_BYTES, LoopContext};
 use crate::words::{RowLayout, is_text};
 
 /// Returns the size of the smallest table that gains from prefetching. Without text a search waits for memory only
-/// twice, and the last-level cache is then fast enough.
+/// twice, and the last-level cache is then fast enough for longer.
 fn least_bytes(shape: &RowLayout) -> usize {
-    if shape.values.iter().any(|(ty, _)| is_text(ty)) { CACHED_BYTES } else { 8 * CACHED_BYTES }
+    if shape.values.iter().any(|(ty, _)| is_text(ty)) { CACHED_BYTES / 4 } else { CACHED_BYTES }
 }
 
 impl Generator<'_> {
-    /// Prefetches for the program's first search, if every row reaches it. For any other search, running the earlier
-    /// steps twice would cost more than it saves.
+    /// Hashes and prefetches for the program's first search, if every row reaches it. For any other search, running the
+    /// earlier steps twice would cost more than it saves.
     pub(super) fn prefetch_first_search(&mut self, rows: RowPositions) {
         let program = self.program;
         let computing = program.steps.iter().take_while(|step| matches!(step, Step::Compute(..))).count();
@@ -35,36 +37,37 @@ impl Generator<'_> {
                 if let KeyIndex::Hashed(store, shape) = &program.scope.lookups[*build_side].index
                     && store.size_bytes() > least_bytes(shape)
                 {
-                    let store = self.int(std::ptr::from_ref(store) as i64);
-                    self.prefetch_search(rows, steps, keys, shape, store);
+                    self.hash_first(rows, steps, keys, shape, Search::Lookup(*build_side));
+                    let store = self.invariant(std::ptr::from_ref(store) as i64);
+                    self.warm(shape, store);
                 }
             }
-            (None, LoopOutput::Identify | LoopOutput::Accumulate(Finder::Hashed)) => {
+            (None, LoopOutput::Identify | LoopOutput::Accumulate(Finder::Hashed)) if !program.is_wide => {
+                self.hash_first(rows, steps, &program.values, &program.shape, Search::Store);
                 let mask = self.field(offset_of!(LoopContext, index_mask));
-                // The entries take about as much memory as the index.
+                // The entries take about twice as much memory as the index.
                 let is_large =
-                    self.b.ins().icmp_imm_u(IntCC::UnsignedGreaterThan, mask, least_bytes(&program.shape) as i64 / 16);
+                    self.b.ins().icmp_imm_u(IntCC::UnsignedGreaterThan, mask, least_bytes(&program.shape) as i64 / 24);
                 self.when(is_large, false, |this| {
                     let store = this.field(offset_of!(LoopContext, store));
-                    this.prefetch_search(rows, steps, &program.values, &program.shape, store);
+                    this.warm(&program.shape, store);
                 });
             }
             _ => {}
         }
     }
 
-    fn prefetch_search(&mut self, rows: RowPositions, steps: &[Step], keys: &[Expr], shape: &RowLayout, store: Value) {
-        let first = self.field(offset_of!(LoopContext, scratch));
-        let cursor = self.variable(first);
+    fn hash_first(&mut self, rows: RowPositions, steps: &[Step], keys: &[Expr], shape: &RowLayout, search: Search) {
         self.each_result(rows, steps, keys, &mut |this, keys| {
-            let (hash, at) = (this.key(keys, shape).hash, this.b.use_var(cursor));
+            let (hash, at) = (this.key(keys, shape, search).hash, this.stored_hash());
             this.b.ins().store(MEMORY, hash, at, 0);
-            let after = this.b.ins().iadd_imm_s(at, 8);
-            this.b.def_var(cursor, after);
         });
-        let text = shape.values.iter().find(|(ty, _)| is_text(ty)).map_or(0, |(_, at)| *at);
-        let end = self.b.use_var(cursor);
+        self.hashed_first = Some(search);
+    }
+
+    fn warm(&mut self, shape: &RowLayout, store: Value) {
+        let text = shape.values.iter().rfind(|(ty, _)| is_text(ty)).map_or(0, |(_, at)| *at);
         let [width, text] = [shape.width(), text].map(|words| self.int(words as i64));
-        self.call(runtime::warm as *const (), &[self.context, store, end, width, text]);
+        self.call(runtime::warm as *const (), &[self.context, store, width, text]);
     }
 }

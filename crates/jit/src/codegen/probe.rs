@@ -5,7 +5,7 @@ use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{Block, InstBuilder, Value};
 use tailrace_expr::Expr;
 
-use super::hash::HashTableAddresses;
+use super::hash::{HashTableAddresses, Search};
 use super::value::Val;
 use super::{Generator, MEMORY, SlotValue};
 use crate::column::ColumnLayout;
@@ -27,7 +27,7 @@ impl Generator<'_> {
         let keys: Vec<Val> = keys.iter().map(|key| self.expr(key)).collect();
         let after = self.next;
         if table.starts.is_none() && outer.is_none() {
-            let row = self.number(table, &keys, after);
+            let row = self.number(build_side, &keys, after);
             self.enter_row(build_side, row, false);
             return rest(self);
         }
@@ -37,7 +37,7 @@ impl Generator<'_> {
         let (cursor, end, unmatched) = (self.variable(zero), self.variable(zero), self.variable(self.context));
         let (top, exhausted, joined) = (self.b.create_block(), self.b.create_block(), self.b.create_block());
         let search = table.range.as_ref().map(|index| self.range_addresses(build_side, index));
-        let number = self.number(table, &keys, if search.is_some() { exhausted } else { top });
+        let number = self.number(build_side, &keys, if search.is_some() { exhausted } else { top });
         let range = match &table.starts {
             Some(starts) => {
                 let starts = self.invariant(starts.as_ptr() as i64);
@@ -95,7 +95,8 @@ impl Generator<'_> {
     }
 
     /// Returns the number of a key, or jumps to `absent` if the table does not have the key.
-    fn number(&mut self, table: &LookupTable, keys: &[Val], absent: Block) -> Value {
+    fn number(&mut self, build_side: usize, keys: &[Val], absent: Block) -> Value {
+        let table = &self.program.scope.lookups[build_side];
         if let Some(null) = keys.iter().fold(None, |null, key| self.either(null, key.null)) {
             self.leave_if(null, absent);
         }
@@ -119,11 +120,11 @@ impl Generator<'_> {
             KeyIndex::Hashed(..) if keys.is_empty() => self.int(0),
             KeyIndex::Hashed(store, shape) => {
                 let hashed = &store.table;
-                let key = self.key(&keys, shape);
+                let key = self.key(&keys, shape, Search::Lookup(build_side));
                 let [index, mask, entries] =
                     [hashed.index().as_ptr() as usize, hashed.index().len() - 1, hashed.entries().as_ptr() as usize]
                         .map(|word| self.invariant(word as i64));
-                self.find(&key, &HashTableAddresses { index, mask, entries, width: shape.width() }, absent)
+                self.find(&key, &HashTableAddresses { index, mask, entries, width: shape.width() }, absent).0
             }
         }
     }

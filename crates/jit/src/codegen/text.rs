@@ -1,8 +1,8 @@
 //! Generates code that reads text a word at a time, and never past its end.
 
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::{I8, I64};
-use cranelift_codegen::ir::{Block, InstBuilder, Value};
+use cranelift_codegen::ir::types::{I8, I32, I64};
+use cranelift_codegen::ir::{Block, InstBuilder, Type, Value};
 
 use super::{Generator, MEMORY};
 
@@ -60,6 +60,32 @@ impl Generator<'_> {
         let more = self.b.ins().icmp(IntCC::UnsignedLessThan, offset, length);
         self.b.ins().brif(more, top, &[], done, &[]);
         self.b.switch_to_block(done);
+    }
+
+    /// Copies a text, with loads and stores that overlap as those of [`Generator::head`] do.
+    pub(super) fn copy_text(&mut self, from: Value, to: Value, length: Value) {
+        let done = self.b.create_block();
+        let copy = |this: &mut Self, ty: Type, offset: Value| {
+            let (from, to) = (this.b.ins().iadd(from, offset), this.b.ins().iadd(to, offset));
+            let value = this.b.ins().load(ty, MEMORY, from, 0);
+            this.b.ins().store(MEMORY, value, to, 0);
+        };
+        for ty in [I64, I32, I8] {
+            let width = i64::from(ty.bytes());
+            let (enough, shorter) =
+                (self.b.ins().icmp_imm_u(IntCC::UnsignedGreaterThanOrEqual, length, width), self.b.create_block());
+            self.unless(enough, shorter);
+            let (first, last) = (self.int(0), self.b.ins().iadd_imm_s(length, -width));
+            copy(self, ty, first);
+            match ty {
+                I64 => self.each_tail_block(length, |this, offsets| offsets.into_iter().for_each(|at| copy(this, ty, at))),
+                I32 => copy(self, ty, last),
+                _ => [self.b.ins().ushr_imm_u(length, 1), last].into_iter().for_each(|at| copy(self, ty, at)),
+            }
+            self.b.ins().jump(done, &[]);
+            self.b.switch_to_block(shorter);
+        }
+        self.continue_at(done);
     }
 
     pub(super) fn word_at(&mut self, address: Value, offset: Value) -> Value {

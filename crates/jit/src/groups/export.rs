@@ -111,7 +111,7 @@ impl Grouper {
                         if key == 0 { *slot } else { std::mem::replace(slot, *slot / axis.extent) % axis.extent };
                     entry[*at] = (axis.base as u64).wrapping_add(offset);
                     if is_text(ty) {
-                        let text = &self.coded[key].values[entry[*at] as usize];
+                        let text = self.coded[key].value(entry[*at] as u32);
                         (entry[*at], entry[at + 1]) = (text.len() as u64, text.as_ptr() as u64);
                     }
                 }

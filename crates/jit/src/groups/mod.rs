@@ -22,6 +22,7 @@ use tailrace_plan::job::{Grouping, Step};
 use tailrace_plan::window::Pane;
 
 use self::coded::CodedKey;
+pub use self::coded::MAX_CODED_VALUES;
 pub use self::method::Method;
 use self::method::SharedTable;
 use self::totals::Total;
@@ -166,8 +167,8 @@ impl Grouper {
     /// Binds the loop to a batch. Only the latest [`BoundLoop`] may be used.
     pub fn bind(&mut self, columns: &Columns, rows: usize) -> Result<BoundLoop> {
         let bound = self.compiled.bind(columns, rows)?;
-        for (key, coded) in self.coded.iter_mut().enumerate().filter(|_| self.method.finder == Finder::Dense) {
-            coded.meet(bound.dictionary(key), rows);
+        for (key, coded) in self.coded.iter_mut().enumerate().filter(|_| self.method.finder != Finder::Hashed) {
+            coded.meet(bound.dictionary(key), rows)?;
         }
         Ok(bound)
     }
@@ -241,8 +242,7 @@ impl Grouper {
             return;
         }
         let mut context = LoopContext::new();
-        context.point_at_store(&mut groups.store);
-        context.blank = &self.compiled.program.shape.blank[..];
+        context.point_at_store(&mut groups.store, &self.compiled.program.shape.blank);
         let slotted = match (&groups.shared, groups.arrays.last_mut()) {
             (Some(table), _) => Some((&self.method.axes, table.as_ptr().cast_mut().cast(), table.len())),
             (None, array) => array.map(|(axes, words)| (&*axes, words.as_mut_ptr(), words.len())),
@@ -283,7 +283,7 @@ impl Grouper {
         let axis = |(key, (ty, at)): (usize, &(DataType, usize))| {
             let coded = self.coded.get(key)?;
             if is_text(ty) {
-                return coded.dictionary.as_ref().map(|_| Axis { base: 0, extent: coded.values.len() as u64 });
+                return coded.dictionary.as_ref().map(|_| Axis { base: 0, extent: coded.len() as u64 });
             }
             let values = is_axis(ty).then(|| latest.clone().map(|entry| entry[*at] as i64))?;
             let (base, high) = (values.clone().min()?, values.max()?);

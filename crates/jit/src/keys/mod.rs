@@ -5,7 +5,7 @@ pub(crate) mod parallel;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, DictionaryArray, Int32Array};
 use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use tailrace_common::Result;
 use tailrace_expr::Expr;
@@ -15,8 +15,8 @@ use tailrace_plan::source::Column;
 use self::dense::DenseIds;
 use crate::compiled::CompiledLoop;
 use crate::program::{LoopOutput, Program, Scope};
-use crate::runtime::{EntryStore, LoopContext};
-use crate::words::RowLayout;
+use crate::runtime::{EntryStore, LoopContext, text};
+use crate::words::{RowLayout, is_text};
 
 /// The largest batch of keys that is remembered, in case the next batch is the same.
 const MOST_RECENT_ROWS: usize = 1 << 14;
@@ -89,6 +89,13 @@ impl KeyTable {
         if keys.is_empty() {
             return Ok(vec![0; rows]);
         }
+        if let [key] = keys
+            && let Some(coded) = key.as_dictionary_opt::<Int32Type>()
+            && coded.null_count() == 0
+            && coded.values().len() <= 4 * rows
+        {
+            return self.by_code(coded);
+        }
         if self.recent.0 == keys {
             return Ok(self.recent.1.clone());
         }
@@ -103,6 +110,34 @@ impl KeyTable {
             self.recent = (keys.to_vec(), ids.clone());
         }
         Ok(ids)
+    }
+
+    /// Looks up each value of a dictionary that the rows use just once.
+    fn by_code(&mut self, coded: &DictionaryArray<Int32Type>) -> Result<Vec<u32>> {
+        const UNUSED: u32 = u32::MAX;
+        let codes = coded.keys().values();
+        let mut ids = vec![UNUSED; coded.values().len()];
+        let mut used = vec![0; ids.len() + 1];
+        let mut count = 0;
+        for code in codes {
+            used[count] = *code;
+            count += usize::from(std::mem::replace(&mut ids[*code as usize], 0) == UNUSED);
+        }
+        used.truncate(count);
+        let values = DictionaryArray::try_new(Int32Array::from(used.clone()), coded.values().clone())?;
+        for (code, id) in used.into_iter().zip(self.by_hash(&[Arc::new(values)], count)?) {
+            ids[code as usize] = id;
+        }
+        Ok(codes.iter().map(|code| ids[*code as usize]).collect())
+    }
+
+    /// Returns the text of the key with some id, in a table whose only column is text.
+    #[inline]
+    pub(crate) fn text(&self, id: u32) -> &[u8] {
+        let (entry, (ty, at)) = (self.entry(id), &self.compiled.program.shape.values[0]);
+        assert!(is_text(ty));
+        // SAFETY: the entry's text is in the table.
+        unsafe { text(entry[at + 1], entry[*at]) }
     }
 
     fn by_offset<T: Copy + Into<i64>>(&mut self, values: &[T]) -> Option<Vec<u32>> {
@@ -129,8 +164,7 @@ impl KeyTable {
         for base in (0..rows).step_by(CHUNK_ROWS) {
             self.selection.set_all(CHUNK_ROWS.min(rows - base));
             let mut context = LoopContext::new();
-            context.point_at_store(&mut self.store);
-            context.blank = &self.compiled.program.shape.blank[..];
+            context.point_at_store(&mut self.store, &self.compiled.program.shape.blank);
             context.point_at_buffer(&mut words);
 
             // SAFETY: the program identifies, in a store that only it has filled, and writes a word for each row.

@@ -167,6 +167,16 @@ mod system {
     }
 }
 
+/// Starts to write a file's changed pages to its disk, and does not wait. It is only a hint: an error shows in the sync
+/// that follows.
+pub fn start_writeback(_file: &std::fs::File) {
+    // SAFETY: the descriptor is open, and the call touches no memory of ours.
+    #[cfg(target_os = "linux")]
+    unsafe {
+        libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(_file), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -16,7 +16,7 @@ mod tiers;
 mod topology;
 
 pub(crate) use array::PairArray;
-pub use calls::node_of;
+pub use calls::{node_of, start_writeback};
 pub use limit::memory_bytes;
 pub use policy::Urgency;
 pub use tiers::{has_fast_tier, touched};

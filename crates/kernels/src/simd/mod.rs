@@ -190,6 +190,18 @@ pub fn prefetch(bytes: &[u8]) {
     bytes.chunks(64).for_each(|line| prefetch_line(line.as_ptr()));
 }
 
+/// Prefetches the cache line at an address, which need not be valid, into the nearest cache.
+#[inline]
+pub(crate) fn prefetch_near<T>(address: *const T) {
+    // SAFETY: every x86-64 processor has SSE, and a prefetch cannot fault.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch_line(address);
+}
+
 /// Prefetches the cache line at an address, which need not be valid.
 #[inline]
 pub fn prefetch_line<T>(_address: *const T) {

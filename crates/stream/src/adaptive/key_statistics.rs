@@ -4,7 +4,7 @@ use arrow::array::{Array, ArrayRef};
 use tailrace_common::Result;
 use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::words;
-use tailrace_jit::{Axis, is_axis};
+use tailrace_jit::{Axis, MAX_CODED_VALUES, is_axis};
 use tailrace_kernels::Simd;
 
 use crate::state::hash::hashes;
@@ -18,6 +18,8 @@ pub struct KeyStatistics {
     pub rare_share: f64,
     /// The least and greatest value of each key column that is an integer.
     bounds: Vec<Option<(i64, i64)>>,
+    /// The key columns that are dictionary-encoded text.
+    pub coded: Vec<usize>,
 }
 
 impl KeyStatistics {
@@ -47,6 +49,7 @@ impl KeyStatistics {
             distinct: (seen + once * (once - 1.0f64).max(0.0) / (2.0 * (twice + 1.0))).max(1.0),
             top_share: most as f64 / rows,
             rare_share: once / rows,
+            coded: vec![],
             bounds: keys.columns.values().map(bounds).collect::<Result<_>>()?,
         })
     }
@@ -66,12 +69,18 @@ impl KeyStatistics {
         self.bounds.iter().map(|bounds| bounds.map(axis)).collect()
     }
 
+    /// Returns axes for a table of slots, if every key can have one. Dictionary-encoded text has one of fixed length.
+    pub fn narrow_axes(&self, margin: f64) -> Option<Vec<Axis>> {
+        let coded = |key: usize| self.coded.contains(&key).then_some(Axis { base: 0, extent: MAX_CODED_VALUES as u64 });
+        self.axes(margin).into_iter().enumerate().map(|(key, axis)| axis.or(coded(key))).collect()
+    }
+
     /// Returns true if every key of the sample lies on the given axes.
     pub fn are_on(&self, axes: &[Axis]) -> bool {
         let holds = |axis: &Axis, value: i64| (value.wrapping_sub(axis.base) as u64) < axis.extent;
         axes.len() == self.bounds.len()
-            && (self.bounds.iter().zip(axes)).all(|(bounds, axis)| {
-                bounds.is_some_and(|(least, greatest)| holds(axis, least) && holds(axis, greatest))
+            && (self.bounds.iter().zip(axes).enumerate()).all(|(key, (bounds, axis))| {
+                bounds.map_or(self.coded.contains(&key), |(least, greatest)| holds(axis, least) && holds(axis, greatest))
             })
     }
 }

@@ -227,7 +227,12 @@ impl AdaptiveGrouping {
         // The input may end long before a pane would.
         let rows_read =
             rows_read.min((self.report.expected_rows() / self.options.workers as f64).max(sample.rows as f64));
-        let keys_seen = KeyStatistics::new(&Batch::new(columns, rows), compile_context.simd)?;
+        let mut keys_seen = KeyStatistics::new(&Batch::new(columns, rows), compile_context.simd)?;
+        let is_coded = |key: &usize| {
+            let column = keys[*key].as_column().and_then(|slot| sample.columns.get(&slot));
+            column.and_then(|column| column.as_any_dictionary_opt()).is_some_and(|coded| 2 * coded.values().len() <= sample.rows)
+        };
+        keys_seen.coded = (0..keys.len()).filter(is_coded).collect();
         let axes = keys_seen.axes(1.0 / 256.0);
         // Dictionary-encoded text has an axis too. So does text from a build side, which is not a column of the batch.
         let extent = |(key, axis): (&tailrace_expr::Expr, &Option<Axis>)| match (axis, key.as_column()) {
@@ -251,7 +256,7 @@ impl AdaptiveGrouping {
 
     /// Returns the best mode, and the reason. Each threshold is looser for the current mode, so that noise causes no
     /// change.
-    fn choose(&self, Profile { keys, rows, axes, slots }: &Profile, current: &Variant) -> (GroupingMode, &'static str) {
+    fn choose(&self, Profile { keys, rows, slots, .. }: &Profile, current: &Variant) -> (GroupingMode, &'static str) {
         let slack = |holds: bool| if holds { 1.5 } else { 1.0 };
         let allows = |strategy| self.options.forced.is_none_or(|forced| forced == strategy);
         let (key_words, accumulator_words) = current.accumulator.words();
@@ -282,7 +287,7 @@ impl AdaptiveGrouping {
         if self.options.forced == Some(Strategy::Shared) {
             return (GroupingMode::Find(Finder::SharedHashed), "their range is too large for an array");
         }
-        let narrows = Finder::Narrow.suits(&self.grouping) && axes.as_deref().is_some_and(are_narrow);
+        let narrows = Finder::Narrow.suits(&self.grouping) && keys.narrow_axes(1.0 / 256.0).is_some_and(|axes| are_narrow(&axes));
         let (key_bytes, max_bytes) = match narrows {
             true => (24 * (1 + accumulator_words), MAX_SLOT_TABLE_BYTES),
             false => (24 + 8 * (key_words + accumulator_words), MAX_TABLE_BYTES),
@@ -310,7 +315,7 @@ impl AdaptiveGrouping {
     fn axes(mode: GroupingMode, profile: &Profile) -> Option<Vec<Axis>> {
         let roomy = [8.0, 1.0, 0.25, 0.01, 0.0]
             .into_iter()
-            .filter_map(|margin| profile.keys.axes(margin).into_iter().collect::<Option<Vec<_>>>());
+            .filter_map(|margin| profile.keys.narrow_axes(margin));
         match mode.finder() {
             Finder::Hashed => Some(vec![]),
             Finder::Dense => {

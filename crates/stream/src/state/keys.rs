@@ -8,7 +8,6 @@ use tailrace_plan::job::Slot;
 
 /// A hash table of keys, with their expiry times.
 pub struct ExpiringKeys {
-    code: KeyCode,
     pub table: KeyTable,
     /// For each key, the last time at which its state is needed.
     pub until: Vec<i64>,
@@ -18,7 +17,7 @@ pub struct ExpiringKeys {
 
 impl ExpiringKeys {
     pub fn new(code: &KeyCode) -> ExpiringKeys {
-        ExpiringKeys { code: code.clone(), table: KeyTable::new(code), until: vec![], swept: 0 }
+        ExpiringKeys { table: KeyTable::new(code), until: vec![], swept: 0 }
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -52,7 +51,7 @@ impl ExpiringKeys {
             return Ok(None);
         }
         let keys = self.table.keys(&ids)?;
-        self.table = KeyTable::new(&self.code);
+        self.table.clear(self.until.len().min(4 * ids.len() + ALWAYS_KEPT));
         self.table.identify(&keys, ids.len())?;
         (self.swept, self.until) = (ids.len(), ids.iter().map(|id| self.until[*id as usize]).collect());
         Ok(Some(ids))

@@ -10,6 +10,7 @@ use arrow::ipc::writer::{FileWriter, StreamWriter};
 use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result};
 
+use super::output::OutputFile;
 use super::parquet::ParquetWriter;
 use super::print::{Format, Printer};
 use crate::api::{Options, Writing};
@@ -112,9 +113,9 @@ fn zstd(text: &[u8]) -> io::Result<Vec<u8>> {
 }
 
 pub enum Encoder {
-    Text(Box<Printer<File>>),
+    Text(Box<Printer<OutputFile>>),
     Parquet(Box<ParquetWriter>),
-    Arrow(Box<FileWriter<BufWriter<File>>>),
+    Arrow(Box<FileWriter<BufWriter<OutputFile>>>),
     /// Batches that are to be converted later. Like text, these can be added to.
     Spool(Box<StreamWriter<BufWriter<File>>>),
 }
@@ -125,11 +126,11 @@ impl Encoder {
         Ok(match style.format {
             FileFormat::Parquet => Encoder::Parquet(ParquetWriter::new(file, &style.schema, &style.pool)?.into()),
             FileFormat::Arrow => {
-                Encoder::Arrow(FileWriter::try_new_buffered(file, &style.schema).map_err(io::Error::other)?.into())
+                Encoder::Arrow(FileWriter::try_new_buffered(OutputFile::new(file), &style.schema).map_err(io::Error::other)?.into())
             }
             _ => {
                 let owes_header = style.has_header && file.metadata()?.len() == 0;
-                let mut printer = style.printer(file, owes_header);
+                let mut printer = style.printer(OutputFile::new(file), owes_header);
                 printer.lines.compress = style.compression.as_ref().map(|ending| if ending == "gz" { gzip } else { zstd });
                 Encoder::Text(printer.into())
             }
@@ -169,9 +170,9 @@ impl Encoder {
 
     pub fn finish(self) -> io::Result<File> {
         match self {
-            Encoder::Text(printer) => printer.finish(),
+            Encoder::Text(printer) => Ok(printer.finish()?.file),
             Encoder::Parquet(writer) => writer.finish(),
-            Encoder::Arrow(writer) => Ok(writer.into_inner().map_err(io::Error::other)?.into_inner()?),
+            Encoder::Arrow(writer) => Ok(writer.into_inner().map_err(io::Error::other)?.into_inner()?.file),
             Encoder::Spool(writer) => Ok(writer.into_inner().map_err(io::Error::other)?.into_inner()?),
         }
     }

@@ -2,6 +2,8 @@
 
 pub mod encoder;
 mod intervals;
+mod output;
 mod parquet;
 pub mod print;
+mod sampling;
 mod table;

@@ -4,37 +4,35 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
-use foldhash::HashSet;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::Compression;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::statistics::Statistics;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnPath, TypePtr};
 use tailrace_common::tasks::{OrderedTasks, TaskPool};
 use tailrace_common::{Error, Result, types};
 
 use super::intervals::{PACKED, pack_intervals};
+use super::output::OutputFile;
 use super::print::unwritable;
+use super::sampling::{Values, has_repeats, is_compressible, text_bounds};
 use crate::formats::columnar::change_arrow_leaves;
 
 /// A row group ends at this many rows, or once its rows take this much memory.
 const GROUP_ROWS: usize = 1 << 17;
 const GROUP_BYTES: usize = 64 << 20;
-/// A column gets a dictionary if at least one in `REPEAT_RARITY` of `SAMPLED_VALUES` repeats an earlier one. With values
-/// that are equally frequent, that is so if each has about four rows in a group.
-const SAMPLED_VALUES: usize = 1024;
-const REPEAT_RARITY: usize = 64;
-/// A column without a dictionary is compressed if that saves a fifth of `SAMPLED_BYTES` of it.
-const SAMPLED_BYTES: usize = 16 << 10;
+/// The library cuts longer bounds short, and finds them itself.
+const MAX_BOUND_BYTES: usize = 64;
 
 /// The column chunks of a row group, and the memory that its rows took.
 type RowGroup = (Vec<ArrowColumnChunk>, usize);
 
 pub struct ParquetWriter {
-    writer: SerializedFileWriter<File>,
+    writer: SerializedFileWriter<OutputFile>,
     /// The schema that is encoded, which has bytes in the place of intervals.
     schema: SchemaRef,
     has_intervals: bool,
@@ -60,7 +58,7 @@ impl ParquetWriter {
             .with_skip_arrow_metadata(has_intervals);
         let schema = if has_intervals { Arc::new(Schema::new(fields)) } else { schema.clone() };
         Ok(ParquetWriter {
-            writer: ArrowWriter::try_new_with_options(file, schema.clone(), options)?.into_serialized_writer()?.0,
+            writer: ArrowWriter::try_new_with_options(OutputFile::new(file), schema.clone(), options)?.into_serialized_writer()?.0,
             schema,
             has_intervals,
             held: vec![],
@@ -142,91 +140,50 @@ impl ParquetWriter {
 
     pub fn finish(mut self) -> io::Result<File> {
         self.flush()?;
-        Ok(self.writer.into_inner()?)
+        Ok(self.writer.into_inner()?.file)
     }
 }
 
 /// Encodes some batches as the column chunks of one row group.
 fn encode(batches: &[RecordBatch], schema: &SchemaRef, root: TypePtr) -> parquet::errors::Result<Vec<ArrowColumnChunk>> {
-    let column = |index: usize| Vec::from_iter(batches.iter().map(|batch| batch.column(index)));
+    let column = |index: usize| batches.iter().map(move |batch| batch.column(index));
     let mut properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
+    let mut statistics = vec![];
     for (index, field) in schema.fields().iter().enumerate() {
-        let parts = Vec::from_iter(column(index).into_iter().map_while(Values::of));
+        let parts = Vec::from_iter(column(index).map_while(Values::of));
+        let path = ColumnPath::new(vec![field.name().clone()]);
         if !parts.is_empty() && !has_repeats(&parts) {
-            let path = ColumnPath::new(vec![field.name().clone()]);
             properties = properties.set_column_dictionary_enabled(path.clone(), false);
             if !is_compressible(&parts) {
-                properties = properties.set_column_compression(path, Compression::UNCOMPRESSED);
+                properties = properties.set_column_compression(path.clone(), Compression::UNCOMPRESSED);
             }
+        }
+        let bounds = text_bounds(&parts).filter(|(least, greatest)| least.len().max(greatest.len()) <= MAX_BOUND_BYTES);
+        statistics.push(bounds.map(|(least, greatest)| {
+            let nulls = column(index).map(|part| part.null_count() as u64).sum();
+            Statistics::byte_array(Some(least.to_vec().into()), Some(greatest.to_vec().into()), None, Some(nulls), false)
+        }));
+        if bounds.is_some() {
+            properties = properties.set_column_statistics_enabled(path, EnabledStatistics::None);
         }
     }
     // The library takes the properties of a row group from a file's writer, so each group has one that writes nothing.
     let file = SerializedFileWriter::new(io::sink(), root, properties.build().into())?;
-    let mut writers = ArrowRowGroupWriterFactory::try_new(&file, schema.clone())?.create_column_writers(0)?;
-    let mut first_leaf = 0;
-    for (index, field) in schema.fields().iter().enumerate() {
-        let mut leaf_count = 0;
+    let mut writers = ArrowRowGroupWriterFactory::try_new(&file, schema.clone())?.create_column_writers(0)?.into_iter();
+    let mut chunks = vec![];
+    for ((index, field), statistics) in schema.fields().iter().enumerate().zip(statistics) {
+        let mut leaf_writers = vec![];
         for part in column(index) {
             let leaves = compute_leaves(field, part)?;
-            leaves.iter().zip(&mut writers[first_leaf..]).try_for_each(|(leaf, writer)| writer.write(leaf))?;
-            leaf_count = leaves.len();
+            leaf_writers.extend(writers.by_ref().take(leaves.len() - leaf_writers.len()));
+            leaves.iter().zip(&mut leaf_writers).try_for_each(|(leaf, writer)| writer.write(leaf))?;
         }
-        first_leaf += leaf_count;
-    }
-    writers.into_iter().map(|writer| writer.close()).collect()
-}
-
-/// The bytes of a column's values, for sampling.
-struct Values<'a> {
-    array: &'a ArrayRef,
-    bytes: arrow::buffer::Buffer,
-    /// Where each value starts, unless all have the same width.
-    offsets: Option<&'a [i32]>,
-}
-
-impl<'a> Values<'a> {
-    /// Returns the values of a column, unless it is nested or boolean.
-    fn of(array: &'a ArrayRef) -> Option<Values<'a>> {
-        if let Some(width) = array.data_type().primitive_width() {
-            let data = array.to_data();
-            let bytes = data.buffers()[0].slice_with_length(data.offset() * width, data.len() * width);
-            return Some(Values { array, bytes, offsets: None });
+        for writer in leaf_writers {
+            let metadata = &mut chunks.push_mut(writer.close()?).close_mut().metadata;
+            if let Some(statistics) = statistics.clone() {
+                *metadata = metadata.clone().into_builder().set_statistics(statistics).build()?;
+            }
         }
-        let texts = array.as_string_opt::<i32>().map(|texts| (texts.values(), texts.value_offsets()));
-        let (bytes, offsets) =
-            texts.or(array.as_binary_opt::<i32>().map(|texts| (texts.values(), texts.value_offsets())))?;
-        Some(Values { array, bytes: bytes.clone(), offsets: Some(offsets) })
     }
-
-    /// Returns the bytes of some consecutive rows.
-    fn between(&self, start: usize, end: usize) -> &[u8] {
-        let at = |row: usize| self.offsets.map_or(row * (self.bytes.len() / self.array.len()), |at| at[row] as usize);
-        &self.bytes[at(start)..at(end)]
-    }
-}
-
-/// Returns true if a column's values repeat enough for a dictionary, or are too few to tell.
-fn has_repeats(parts: &[Values]) -> bool {
-    let step = (parts.iter().map(|part| part.array.len()).sum::<usize>() / SAMPLED_VALUES).max(1);
-    let mut sample = vec![];
-    let mut row = 0;
-    for part in parts {
-        while row < part.array.len() {
-            sample.extend(part.array.is_valid(row).then(|| part.between(row, row + 1)));
-            row += step;
-        }
-        row -= part.array.len();
-    }
-    let repeats = sample.len() - HashSet::from_iter(&sample).len();
-    sample.len() < REPEAT_RARITY || repeats * REPEAT_RARITY >= sample.len()
-}
-
-/// Returns true if Snappy shrinks a sample from the middle of a column by at least a fifth.
-fn is_compressible(parts: &[Values]) -> bool {
-    let mut sample = vec![];
-    for part in &parts[parts.len() / 2..] {
-        let bytes = part.between(0, part.array.len());
-        sample.extend_from_slice(&bytes[..bytes.len().min(SAMPLED_BYTES - sample.len())]);
-    }
-    snap::raw::Encoder::new().compress_vec(&sample).is_ok_and(|compressed| 5 * compressed.len() <= 4 * sample.len())
+    Ok(chunks)
 }

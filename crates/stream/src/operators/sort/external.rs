@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::compute::{SortOptions, concat};
-use tailrace_common::gather::take;
+use tailrace_kernels::gather::take;
 use tailrace_common::tasks::{OrderedTasks, TaskPool};
 use tailrace_common::{Result, types};
 use tailrace_exec::batch::Batch;

@@ -23,12 +23,20 @@ const MAX_WINDOWS: usize = 4;
 const MAX_KEYS: usize = 1 << 20;
 /// A window whose heaps would take more words than this is not filtered.
 const MAX_WORDS: usize = 1 << 23;
+/// The filter is judged after this many rows. If it has dropped under a quarter of them, it rests, each time for longer.
+const TRIAL_ROWS: usize = 1 << 18;
 
 pub struct TopNPrefilter {
     code: KeyCode,
     order: Vec<SortKey>,
     limit: usize,
     windows: BTreeMap<i64, Best>,
+    /// The rows that have been tried since the filter was last judged, and how many of them have passed.
+    tried_rows: usize,
+    passed_rows: usize,
+    /// The rows that are still to pass untried, and how many the next rest will have.
+    resting_rows: usize,
+    next_rest_rows: usize,
 }
 
 /// The best words that each key of one window has had.
@@ -48,6 +56,10 @@ impl TopNPrefilter {
             order: order.iter().take(1).cloned().collect(),
             limit,
             windows: BTreeMap::new(),
+            tried_rows: 0,
+            passed_rows: 0,
+            resting_rows: 0,
+            next_rest_rows: 4 * TRIAL_ROWS,
         }
     }
 
@@ -62,6 +74,24 @@ impl TopNPrefilter {
 
     /// Drops the rows that cannot be in the top. The batch must be sorted by window, and so is the result.
     pub fn filter(&mut self, batch: Batch, side: &Side) -> Result<Batch> {
+        if self.resting_rows > 0 {
+            self.resting_rows = self.resting_rows.saturating_sub(batch.rows);
+            return Ok(batch);
+        }
+        self.tried_rows += batch.rows;
+        let passed = self.drop_worse(batch, side)?;
+        self.passed_rows += passed.rows;
+        if self.tried_rows >= TRIAL_ROWS {
+            if 4 * self.passed_rows > 3 * self.tried_rows {
+                self.resting_rows = self.next_rest_rows;
+                self.next_rest_rows = self.next_rest_rows.saturating_mul(4);
+            }
+            (self.tried_rows, self.passed_rows) = (0, 0);
+        }
+        Ok(passed)
+    }
+
+    fn drop_worse(&mut self, batch: Batch, side: &Side) -> Result<Batch> {
         let times = side.time.map(|time| Result::<_>::Ok(values::<i64>(batch.column(time)?))).transpose()?;
         let order = Order::new(&batch, &self.order, side.sequence_number)?;
         let mut kept = vec![];

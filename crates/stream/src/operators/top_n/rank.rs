@@ -17,6 +17,9 @@ use tailrace_plan::view::Top;
 use crate::operators::context::OperatorContext;
 use crate::operators::sort::order::{Order, PartitionedBatch, by, sorted};
 
+/// A batch's table starts with room for a key in each row, up to this many.
+const MAX_PRESIZED_KEYS: usize = 1 << 15;
+
 /// Arranges batches by key and sort order, and cuts each key off at its limit.
 pub struct Ranker {
     keys: Vec<Slot>,
@@ -67,6 +70,7 @@ impl Ranker {
         let keys =
             self.keys.iter().chain(&window).map(|slot| batch.column(*slot).cloned()).collect::<Result<Vec<_>>>()?;
         let mut table = KeyTable::new(&self.codes[usize::from(window.is_some())]);
+        table.clear(batch.rows.min(MAX_PRESIZED_KEYS));
         let parts = Parts::new(&table.identify(&keys, batch.rows)?, table.bound());
         let order = Order::new(&batch, &self.order, self.sequence_number)?;
         let ranges = parts.ranges().collect::<Vec<_>>();

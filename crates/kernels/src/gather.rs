@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray, UInt32Array};
 use arrow::buffer::OffsetBuffer;
-
-use crate::Result;
+use arrow::error::ArrowError;
 
 /// The longest text that is copied as a block.
 pub const SHORT_BYTES: usize = 48;
@@ -33,11 +32,11 @@ pub fn value_range(offsets: &[i32], row: usize) -> Range<usize> {
 }
 
 /// Returns the given rows of an array, as Arrow's `take` does.
-pub fn take(array: &dyn Array, rows: &UInt32Array) -> Result<ArrayRef> {
+pub fn take(array: &dyn Array, rows: &UInt32Array) -> Result<ArrayRef, ArrowError> {
     let texts = array.as_string_opt::<i32>().filter(|texts| texts.null_count() == 0 && rows.null_count() == 0);
     match texts.and_then(|texts| take_texts(texts, rows.values())) {
         Some(texts) => Ok(Arc::new(texts)),
-        None => Ok(arrow::compute::take(array, rows, None)?),
+        None => arrow::compute::take(array, rows, None),
     }
 }
 
@@ -45,15 +44,46 @@ pub fn take(array: &dyn Array, rows: &UInt32Array) -> Result<ArrayRef> {
 fn take_texts(texts: &StringArray, rows: &[u32]) -> Option<StringArray> {
     let (offsets, source) = (texts.value_offsets(), texts.value_data());
     let mut total = 0;
-    let end = |row: &u32| {
-        total += value_range(offsets, *row as usize).len();
-        total as i32
-    };
-    let ends = Vec::from_iter(std::iter::once(0).chain(rows.iter().map(end)));
+    let mut ends = vec![0; rows.len() + 1];
+    for (end, row) in ends[1..].iter_mut().zip(rows) {
+        total += (offsets[*row as usize + 1] - offsets[*row as usize]) as usize;
+        *end = total as i32;
+    }
     i32::try_from(total).ok()?;
     let mut bytes = Vec::with_capacity(total + SHORT_BYTES);
-    rows.iter().for_each(|row| append(&mut bytes, source, value_range(offsets, *row as usize)));
-    StringArray::try_new(OffsetBuffer::new(ends.into()), bytes.into(), None).ok()
+    let ranges = rows.iter().zip(ends.windows(2)).map(|(row, ends)| (offsets[*row as usize] as usize, ends));
+    // SAFETY: the ranges are whole values of a valid array, so they are within its bytes and are UTF-8. The ends ascend
+    // from 0 to the total, and the vector has room for a block after that.
+    unsafe {
+        match total <= 10 * rows.len() {
+            true => copy_blocks::<16>(source, ranges, bytes.as_mut_ptr()),
+            false => copy_blocks::<SHORT_BYTES>(source, ranges, bytes.as_mut_ptr()),
+        }
+        bytes.set_len(total);
+        Some(StringArray::new_unchecked(OffsetBuffer::new_unchecked(ends.into()), bytes.into(), None))
+    }
+}
+
+/// Copies the text at each start in `source` to the range of `out` that is given with it, in ascending order.
+///
+/// # Safety
+/// Each text is within `source`, and `out` has room for `BLOCK` bytes after each range.
+unsafe fn copy_blocks<'a, const BLOCK: usize>(
+    source: &[u8],
+    ranges: impl Iterator<Item = (usize, &'a [i32])>,
+    out: *mut u8,
+) {
+    for (start, ends) in ranges {
+        let len = (ends[1] - ends[0]) as usize;
+        // SAFETY: by the conditions above. A whole block is read only if the source has one.
+        unsafe {
+            let (from, to) = (source.as_ptr().add(start), out.add(ends[0] as usize));
+            match len <= BLOCK && start + BLOCK <= source.len() {
+                true => to.copy_from_nonoverlapping(from, BLOCK),
+                false => to.copy_from_nonoverlapping(from, len),
+            }
+        }
+    }
 }
 
 #[cfg(test)]
@@ -66,7 +96,7 @@ mod tests {
     fn takes_what_arrow_takes() {
         let mut random = StdRng::seed_from_u64(1);
         for count in 1..80 {
-            let text = |row| format!("{row}{}", "é".repeat(random.random_range(0..40)));
+            let text = |row| format!("{row}{}", "é".repeat(random.random_range(0..40) >> (count % 2 * 3)));
             let texts = StringArray::from_iter_values((0..=count).map(text)).slice(1, count);
             let rows = UInt32Array::from_iter_values((0..3 * count).map(|_| random.random_range(0..count as u32)));
             assert_eq!(&take(&texts, &rows).unwrap(), &arrow::compute::take(&texts, &rows, None).unwrap());
