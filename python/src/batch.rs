@@ -9,7 +9,7 @@ use arrow::datatypes::{
 use arrow::ffi_stream::{FFI_ArrowArrayStream, RecordBatchStreamReader};
 use arrow_pyarrow::FromPyArrow;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyTuple};
+use pyo3::types::{PyCapsule, PyList, PyTuple};
 use tailrace::{Error, Format};
 use tailrace_common::{text, types};
 use tailrace_connectors::Printer;
@@ -55,14 +55,20 @@ impl Batches {
         self.schema.fields().iter().map(|field| (field.name().clone(), types::name(field.data_type()))).collect()
     }
 
-    fn rows<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyTuple>>> {
-        let mut rows = Vec::with_capacity(self.__len__());
+    fn rows<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        /// The objects of this many rows stay in the cache until they are in their tuples.
+        const STEP_ROWS: usize = 4096;
+        let rows = PyList::empty(py);
+        let _pause = values::CollectorPause::new(py)?;
         for batch in &self.batches {
-            py.check_signals()?;
-            let columns =
-                batch.columns().iter().map(|column| values::objects(py, column)).collect::<PyResult<Vec<_>>>()?;
-            for row in 0..batch.num_rows() {
-                rows.push(PyTuple::new(py, columns.iter().map(|column| &column[row]))?);
+            for start in (0..batch.num_rows()).step_by(STEP_ROWS) {
+                py.check_signals()?;
+                let part = batch.slice(start, STEP_ROWS.min(batch.num_rows() - start));
+                let columns = part.columns().iter().map(|column| values::objects(py, column));
+                let columns = columns.collect::<PyResult<Vec<_>>>()?;
+                for row in 0..part.num_rows() {
+                    rows.append(PyTuple::new(py, columns.iter().map(|column| &column[row]))?)?;
+                }
             }
         }
         Ok(rows)

@@ -9,19 +9,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-EPOCH = datetime(1970, 1, 1)
 MOST_DECIMAL_PLACES = 38
-
-
-def to_date(days: int) -> date:
-    return (EPOCH + timedelta(days)).date()
-
-
-def to_datetime(micros: int, zone: str | None) -> datetime:
-    moment = EPOCH + timedelta(microseconds=micros)
-    if zone is None:
-        return moment
-    return moment.replace(tzinfo=timezone.utc).astimezone(to_zone(zone))
 
 
 def to_zone(name: str) -> tzinfo | None:

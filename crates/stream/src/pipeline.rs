@@ -10,7 +10,7 @@ use tailrace_exec::columns::{column_bytes, values};
 use tailrace_exec::memory::{Consumer, Meter, Spillable};
 use tailrace_exec::stages::windows::PaneFinder;
 use tailrace_exec::stages::{SequenceLayout, StageContext, Stages};
-use tailrace_plan::job::{self, EmitMode, Metrics, OperatorKind, Slot, Target, WatermarkSource};
+use tailrace_plan::job::{self, Aggregation, EmitMode, Metrics, OperatorKind, Slot, Target, WatermarkSource};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 
 use crate::exchange::message::{ExchangeMessage, ExchangeMessages, ExchangeSender, FlowControl};
@@ -333,10 +333,11 @@ impl WorkerPipeline {
         if let (Some(epoch), OperatorKind::Groups(aggregation)) = (epoch, &operator.kind)
             && (2..workers.count()).contains(&node_workers)
         {
-            let mut merger = Merger::new(operator, aggregation, operator.simd);
+            let aggregation = Aggregation { accumulators: grouping.portable.clone(), ..*aggregation };
+            let mut merger = Merger::new(operator, &aggregation, operator.simd);
             closed = node_merge.contribute((node, node_workers), epoch, closed, &mut merger)?;
         }
-        let for_operator = |operator: &usize| {
+        let for_operator = |(operator, positions): (&usize, &Vec<usize>)| {
             let mut renumbered = closed.clone();
             if let (Some(assigner), Some(EmitMode::Windows(windows)), 2..) =
                 (grouping.assigner, emit_mode(operator), grouping.feeds.len())
@@ -346,10 +347,14 @@ impl WorkerPipeline {
                         .filter(|pane| !pane.is_void())
                         .unwrap_or(Pane::NONE);
                 }
+                for (_, partials) in &mut renumbered {
+                    let accumulators = partials.columns.split_off(grouping.keys.len());
+                    partials.columns.extend(positions.iter().map(|position| accumulators[*position].clone()));
+                }
             }
             renumbered
         };
-        Ok(grouping.feeds.iter().map(for_operator).collect())
+        Ok(grouping.feeds.iter().zip(&grouping.positions).map(for_operator).collect())
     }
 }
 

@@ -16,6 +16,7 @@ use crate::execution::{Execution, Options, PreparedJob};
 use crate::progress::FIRST_POSITION;
 use crate::report::Report;
 use crate::sink::finisher::OutputFinisher;
+use crate::sink::merge::merge;
 use crate::sink::queue::Delivery;
 
 /// What a running job delivers to its reader.
@@ -120,7 +121,8 @@ impl Results {
                 return Ok(Event::End);
             }
             match self.execution.results.take(deadline)? {
-                Delivery::Rows(output, batches, ends_epoch) => {
+                Delivery::Rows(output, lanes, ends_epoch) => {
+                    let batches = merge(lanes, &self.execution.options.pool)?;
                     self.ready.extend(
                         self.finishers[output].push(batches, ends_epoch)?.into_iter().map(|batch| (output, batch)),
                     );

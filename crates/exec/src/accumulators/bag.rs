@@ -155,7 +155,11 @@ impl<E: Element> Bag<E> {
 
     /// Returns true if all that is asked of the bag is the values at some ranks.
     pub fn asks_ranks(&self) -> bool {
-        !self.asks.is_empty() && !self.asks.contains(&OrderStatistic::Mode)
+        !self.asks.is_empty() && !self.asks_mode()
+    }
+
+    pub fn asks_mode(&self) -> bool {
+        self.asks.contains(&OrderStatistic::Mode)
     }
 
     pub fn finish(&self, answers: Answers<E>) -> Result<ArrayRef> {

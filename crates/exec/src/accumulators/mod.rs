@@ -5,6 +5,7 @@
 //! key. Views must be able to retract any row, and use the forms in [`retractable`].
 
 mod bag;
+mod blocks;
 mod order_statistics;
 mod plain;
 pub mod queues;

@@ -15,7 +15,7 @@ use tailrace_expr::aggregate::Accumulator;
 use tailrace_kernels::Simd;
 
 use super::bag::{Bag, Element};
-use super::order_statistics::Sorted;
+use super::blocks::Blocks;
 use super::{Arguments, Build, Monoid};
 use crate::columns::{integer_lists, lists, read_integer_lists};
 use crate::memory::vector_bytes;
@@ -237,75 +237,6 @@ impl<M: Monoid> Queues for Merged<M> {
     }
 }
 
-/// Sorted values, in blocks that are short enough to insert into cheaply.
-struct Blocks<E> {
-    blocks: Vec<Vec<E>>,
-    len: usize,
-    /// The number of distinct values.
-    distinct: usize,
-}
-
-impl<E: Element> Blocks<E> {
-    const MOST_BLOCK_VALUES: usize = 1024;
-
-    fn new(values: Vec<E>) -> Blocks<E> {
-        let mut blocks = Blocks { blocks: vec![vec![]], len: 0, distinct: 0 };
-        values.iter().for_each(|value| blocks.insert(value, true));
-        blocks
-    }
-
-    /// Returns the block and position of the first value that is not less than `value`, and whether the two are equal.
-    fn find(&self, value: &E) -> (usize, usize, bool) {
-        let last = self.blocks.len() - 1;
-        let block = self.blocks[..last].partition_point(|block| block.last() < Some(value));
-        let position = self.blocks[block].partition_point(|known| known < value);
-        (block, position, self.blocks[block].get(position) == Some(value))
-    }
-
-    fn insert(&mut self, value: &E, repeats: bool) {
-        let (block, position, known) = self.find(value);
-        if repeats || !known {
-            self.blocks[block].insert(position, value.clone());
-            (self.len, self.distinct) = (self.len + 1, self.distinct + usize::from(!known));
-        }
-        if self.blocks[block].len() > Self::MOST_BLOCK_VALUES {
-            let upper = self.blocks[block].split_off(Self::MOST_BLOCK_VALUES / 2);
-            self.blocks.insert(block + 1, upper);
-        }
-    }
-
-    fn remove(&mut self, value: &E) {
-        let (block, position, _) = self.find(value);
-        self.blocks[block].remove(position);
-        if self.blocks[block].is_empty() && self.blocks.len() > 1 {
-            self.blocks.remove(block);
-        }
-        (self.len, self.distinct) = (self.len - 1, self.distinct - usize::from(!self.find(value).2));
-    }
-}
-
-/// Sorted blocks, seen as a set if the flag is true and otherwise as a bag.
-struct View<'a, E>(&'a Blocks<E>, bool);
-
-impl<E: Element> Sorted<E> for View<'_, E> {
-    fn len(&self) -> usize {
-        if self.1 { self.0.distinct } else { self.0.len }
-    }
-
-    fn nth(&mut self, mut rank: usize) -> E {
-        let mut blocks = self.0.blocks.iter();
-        let found = blocks.find(|block| rank.checked_sub(block.len()).map(|left| rank = left).is_none());
-        found.expect("a rank is less than the number of values")[rank].clone()
-    }
-
-    fn iter<'a>(&'a self) -> impl Iterator<Item = &'a E>
-    where
-        E: 'a,
-    {
-        self.0.blocks.iter().flatten()
-    }
-}
-
 /// The queues of a bag or set, which keeps each frame's values sorted.
 struct Ordered<E> {
     bag: Bag<E>,
@@ -316,8 +247,7 @@ struct Ordered<E> {
 impl<E: Element> Queues for Ordered<E> {
     fn size_bytes(&self) -> usize {
         let queue_bytes = |queue: &Queue<Option<E>, Blocks<E>>| {
-            let blocks =
-                queue.total.iter().map(|total| vector_bytes(&total.blocks) + self.bag.heap_bytes(total.blocks.iter()));
+            let blocks = queue.total.iter().map(Blocks::size_bytes);
             queue.rows.capacity() * size_of::<Option<E>>()
                 + E::heap_bytes(queue.rows.iter().flatten())
                 + blocks.sum::<usize>()
@@ -335,14 +265,14 @@ impl<E: Element> Queues for Ordered<E> {
             let wanted = batch_work.spans[work.spans.clone()].iter().map(|span| (span, true));
             for (span, is_wanted) in wanted.chain(work.rest.iter().map(|span| (span, false))) {
                 queue.skip_to(span);
-                let blocks = queue.total.get_or_insert_with(|| Blocks::new(vec![]));
+                let blocks = queue.total.get_or_insert_with(|| Blocks::new(&self.bag, &[]));
                 let values =
                     |span: Span| span.filter_map(|position| queue.rows[(position - queue.base) as usize].as_ref());
                 values(queue.span.end..span.end)
                     .for_each(|value| blocks.insert(value, self.evicts || !self.bag.is_set));
                 values(queue.span.start..span.start).for_each(|value| blocks.remove(value));
                 if is_wanted {
-                    self.bag.answer(&mut View(blocks, self.bag.is_set), &mut answers);
+                    self.bag.answer(blocks, &mut answers);
                 }
                 queue.settle(span, self.evicts);
             }
@@ -351,13 +281,14 @@ impl<E: Element> Queues for Ordered<E> {
     }
 
     fn export(&mut self, keys: usize) -> Result<[ArrayRef; 3]> {
-        let as_bags = self.keys.drain(..).map(|queue| queue.map(Vec::from_iter, |blocks| blocks.blocks.concat()));
+        let as_bags = self.keys.drain(..).map(|queue| queue.map(Vec::from_iter, Blocks::into_values));
         export(&self.bag, &DataType::Null, as_bags.collect(), keys).inspect(|columns| self.import(columns))
     }
 
     fn import(&mut self, columns: &[ArrayRef; 3]) {
+        let blocks = |values: Vec<E>| Blocks::new(&self.bag, &values);
         self.keys =
-            import(&self.bag, columns).into_iter().map(|queue| queue.map(|mut row| row.pop(), Blocks::new)).collect();
+            import(&self.bag, columns).into_iter().map(|queue| queue.map(|mut row| row.pop(), blocks)).collect();
     }
 
     fn gather(&mut self, ids: &[u32]) {

@@ -24,8 +24,12 @@ pub const BACK: VectorId = VectorId(1);
 pub const ONCE: VectorId = VectorId(2);
 /// The states from which the next batch of results is made.
 pub const OUT: VectorId = VectorId(3);
+/// What [`FRONT`] and [`BACK`] will be when a flip that is under way has ended.
+pub const NEXT_FRONT: VectorId = VectorId(4);
+/// See [`NEXT_FRONT`].
+pub const NEXT_BACK: VectorId = VectorId(5);
 /// The number of vectors that have a fixed role. Those after them hold panes.
-pub const FIXED_VECTORS: usize = 4;
+pub const FIXED_VECTORS: usize = 6;
 
 /// Operations on whole vectors of states, so that the accumulator's kind is dispatched once for each.
 pub trait Stacks {
@@ -45,9 +49,11 @@ pub trait Stacks {
     fn move_out(&mut self, vector: VectorId, ids: &[u32]);
     /// Merges `pane[i]` into `into[ids[i]]`.
     fn fold(&mut self, into: VectorId, pane: VectorId, ids: &[u32]);
-    /// Merges a pane into [`FRONT`], and leaves in the pane what the front held before.
+    /// Merges a pane into [`NEXT_FRONT`], and leaves in the pane what that held before.
     fn push_front(&mut self, pane: VectorId, ids: &[u32]);
-    /// Undoes the latest `push_front`.
+    /// Exchanges two vectors.
+    fn swap(&mut self, a: VectorId, b: VectorId);
+    /// Undoes the latest `push_front` of the vector that is now [`FRONT`].
     fn pop_front(&mut self, pane: VectorId, ids: &[u32]);
     /// Empties some states.
     fn clear(&mut self, vector: VectorId, ids: &[u32]);
@@ -190,10 +196,14 @@ impl<M: Monoid> Stacks for States<M> {
     }
 
     fn push_front(&mut self, pane: VectorId, ids: &[u32]) {
-        self.each(FRONT, pane, ids, |monoid, front, state| {
+        self.each(NEXT_FRONT, pane, ids, |monoid, front, state| {
             monoid.merge(state, front);
             std::mem::swap(state, front);
         });
+    }
+
+    fn swap(&mut self, a: VectorId, b: VectorId) {
+        self.vectors.swap(a.0, b.0);
     }
 
     fn pop_front(&mut self, pane: VectorId, ids: &[u32]) {

@@ -5,6 +5,8 @@
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "x86_64")]
+mod quicksort;
 pub mod scan;
 mod sort;
 #[cfg(target_arch = "x86_64")]

@@ -279,6 +279,8 @@ pub enum Target {
 pub struct Grouping {
     /// The operators that get the panes. There are several if windows share them.
     pub feeds: Vec<usize>,
+    /// For each of those operators, the positions of its accumulators among this grouping's.
+    pub positions: Vec<Vec<usize>>,
     /// The steps that the loop runs on a row before it adds that.
     pub body: Loop,
     /// The keys.

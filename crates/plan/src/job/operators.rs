@@ -116,6 +116,7 @@ impl Builder {
             let body = if is_compiled { last_loop(&mut flow.actions) } else { Loop::default() };
             let grouping = Grouping {
                 feeds: vec![self.operators.len()],
+                positions: vec![(0..accumulators.len()).collect()],
                 body,
                 keys,
                 accumulators: Vec::from_iter((0..).zip(&accumulators).map(|(index, same)| first_rows.get(&index).unwrap_or(same).clone())),

@@ -115,11 +115,16 @@ impl Words<'_> {
                 };
                 let keys = |grouping: &Grouping| list(grouping.keys.iter().map(|key| self.value(key)));
                 let time = |grouping: &Grouping| self.slots(grouping.assigner.iter().map(|assigner| &assigner.time));
+                let accumulators = |grouping: &Grouping| {
+                    let fed = grouping.feeds.iter().zip(&grouping.positions).find(|(fed, _)| **fed == index);
+                    let positions = fed.into_iter().flat_map(|(_, positions)| positions);
+                    self.accumulators(&Vec::from_iter(positions.map(|position| grouping.portable[*position].clone())))
+                };
                 outline([
                     ("step", "an aggregate".into()),
                     ("keys", self.of_groupings(index, keys)),
                     ("windows", format!("{windows} on {}", self.of_groupings(index, time))),
-                    ("aggregates", self.of_groupings(index, |grouping| self.accumulators(&grouping.portable))),
+                    ("aggregates", self.of_groupings(index, accumulators)),
                 ])
             }
             OperatorKind::Sessions(gap) => {

@@ -16,6 +16,15 @@ pub struct ResultBatch {
 }
 
 impl ResultBatch {
+    /// Returns some of the rows. They count as the whole batch's memory.
+    pub fn slice(&self, rows: std::ops::Range<usize>) -> ResultBatch {
+        let sequence_numbers = match self.sequence_numbers.len() {
+            1 => self.sequence_numbers.clone(),
+            _ => self.sequence_numbers.slice(rows.start, rows.len()),
+        };
+        ResultBatch { sequence_numbers, batch: self.batch.slice(rows.start, rows.len()), ..*self }
+    }
+
     /// Returns how many rows from `start` on have a position of at most `bound`.
     pub fn rows_within(&self, start: usize, bound: Position) -> usize {
         match self.sequence_numbers[..] {

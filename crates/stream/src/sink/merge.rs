@@ -6,19 +6,57 @@ use std::collections::BinaryHeap;
 
 use arrow::array::RecordBatch;
 use tailrace_common::Result;
+use tailrace_common::tasks::TaskPool;
 
 use crate::oversize::interleave;
+use crate::progress::Position;
 use crate::sink::batch::ResultBatch;
 
 /// The longest run that is copied, and the longest that suggests that the lanes alternate row by row.
 const SHORT_ROWS: usize = 256;
 const INTERLEAVED_ROWS: usize = 4;
 const BATCH_ROWS: usize = 8192;
+/// About how many rows one worker merges at a time.
+const TASK_ROWS: usize = 1 << 15;
 
 /// A lane's next row: its sequence number, the index of its batch, its row there, and where the lane's batches end.
 type Head = Reverse<(i64, usize, usize, usize)>;
 
-pub fn merge(lanes: Vec<Vec<ResultBatch>>) -> Result<Vec<RecordBatch>> {
+/// Merges the lanes. Many rows are cut into ranges of sequence numbers, which the workers merge at once.
+pub fn merge(mut lanes: Vec<Vec<ResultBatch>>, pool: &TaskPool) -> Result<Vec<RecordBatch>> {
+    lanes.retain(|lane| !lane.is_empty());
+    let numbered_rows = |lane: &&Vec<ResultBatch>| lane.iter().map(|result| result.sequence_numbers.len()).sum::<usize>();
+    let Some(longest) = lanes.iter().max_by_key(numbered_rows).filter(|_| lanes.len() > 1) else {
+        return merge_range(lanes);
+    };
+    let step = (TASK_ROWS / lanes.len()).max(SHORT_ROWS);
+    let mut cuts = vec![];
+    let mut row = step;
+    for result in longest {
+        while row < result.sequence_numbers.len() {
+            cuts.push(result.position(row));
+            row += step;
+        }
+        row -= result.sequence_numbers.len();
+    }
+    let mut ranges = Vec::from_iter(cuts.into_iter().map(|cut| lanes.iter_mut().map(|lane| take_within(lane, cut)).collect()));
+    ranges.push(lanes);
+    Ok(pool.map(ranges, merge_range)?.concat())
+}
+
+/// Removes and returns a lane's rows whose position is at most `bound`.
+fn take_within(lane: &mut Vec<ResultBatch>, bound: Position) -> Vec<ResultBatch> {
+    let mut taken = Vec::from_iter(lane.drain(..lane.partition_point(|result| result.position(usize::MAX) <= bound)));
+    if let Some(result) = lane.first_mut()
+        && let rows @ 1.. = result.rows_within(0, bound)
+    {
+        taken.push(result.slice(0..rows));
+        *result = result.slice(rows..result.batch.num_rows());
+    }
+    taken
+}
+
+fn merge_range(lanes: Vec<Vec<ResultBatch>>) -> Result<Vec<RecordBatch>> {
     let results: Vec<&ResultBatch> = lanes.iter().flatten().collect();
     let head = |index: usize, row: usize, end: usize| {
         let (index, row) = if row < results[index].batch.num_rows() { (index, row) } else { (index + 1, 0) };

@@ -4,5 +4,5 @@ pub mod batch;
 mod changes;
 pub mod counters;
 pub mod finisher;
-mod merge;
+pub mod merge;
 pub mod queue;

@@ -21,7 +21,6 @@ use tailrace_common::{Error, Result};
 
 use super::batch::ResultBatch;
 use super::counters::Counters;
-use super::merge::merge;
 use crate::exchange::peers::{Failure, JobMessage, Peers, Topic};
 use crate::progress::{FIRST_POSITION, Position};
 use crate::wake::Sleepers;
@@ -79,8 +78,8 @@ type Freed = (usize, Option<usize>, usize);
 
 /// What the reader gets.
 pub enum Delivery {
-    /// Rows for an output, and whether they are the last of their epoch.
-    Rows(usize, Vec<RecordBatch>, bool),
+    /// Rows for an output, by lane, and whether they are the last of their epoch.
+    Rows(usize, Vec<Vec<ResultBatch>>, bool),
     /// JSON lines for an input's `rejects` file.
     Rejects(usize, Vec<u8>),
     /// Everything before a barrier has been delivered.
@@ -292,14 +291,14 @@ impl ResultQueue {
         let (delivery, freed) = loop {
             if let Some((_, input, process, lines)) = state.due_rejects().and_then(|at| state.rejects.remove(at)) {
                 let freed = vec![(process, None, lines.len())];
-                break (Ok(Delivery::Rejects(input, lines)), freed);
+                break (Delivery::Rejects(input, lines), freed);
             }
             let due = (0..state.open_epochs.len()).filter_map(|output| Some((state.due(output)?, output))).min();
             if let Some(((bound, whole), output)) = due {
                 state.open_epochs[output] = (!whole).then_some(bound.0);
                 let (lanes, freed) = state.take_until(output, bound);
                 drop(state);
-                break (merge(lanes).map(|batches| Delivery::Rows(output, batches, whole)), freed);
+                break (Delivery::Rows(output, lanes, whole), freed);
             }
             if state.is_at_barrier() {
                 state.barrier = None;
@@ -318,7 +317,7 @@ impl ResultQueue {
             self.peers.send_to(of_process[0].0, &QueueMessage::Freed(lanes));
         }
         self.sleepers.wake();
-        delivery
+        Ok(delivery)
     }
 }
 
@@ -367,12 +366,7 @@ impl QueueState {
             let held = lane.bytes;
             while let Some(result) = lane.results.front().filter(|result| result.position(lane.taken) <= bound) {
                 let rows = result.rows_within(lane.taken, bound);
-                let sequence_numbers = if result.sequence_numbers.len() == 1 {
-                    result.sequence_numbers.clone()
-                } else {
-                    result.sequence_numbers.slice(lane.taken, rows)
-                };
-                results.push(ResultBatch { sequence_numbers, batch: result.batch.slice(lane.taken, rows), ..*result });
+                results.push(result.slice(lane.taken..lane.taken + rows));
                 lane.taken += rows;
                 if lane.taken == result.batch.num_rows() {
                     (lane.taken, lane.bytes) = (0, lane.bytes - result.bytes);

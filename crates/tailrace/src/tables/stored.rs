@@ -68,7 +68,7 @@ impl SnapshotSource {
         let positions = self.snapshot.layout.positions();
         let wanted = columns.iter().map(|column| positions[*column].clone()).collect();
         let scan = self.keys.is_none().then(|| self.snapshot.scan());
-        SnapshotReader { rows: self.clone(), wanted, morsel_rows, scan, next_key: 0, position: 0 }
+        SnapshotReader { rows: self.clone(), wanted, morsel_rows, scan, next_key: 0, morsels: 0 }
     }
 }
 
@@ -95,7 +95,7 @@ struct SnapshotReader {
     morsel_rows: usize,
     scan: Option<Scan>,
     next_key: usize,
-    position: u64,
+    morsels: u64,
 }
 
 impl SnapshotReader {
@@ -120,17 +120,24 @@ impl Partition for SnapshotReader {
     }
 
     fn next(&mut self) -> Result<Next> {
-        let all = self.take();
+        // A whole table is cut into ranges of keys, and the worker that takes one merges its batches.
+        let mut part = self.scan.as_mut().filter(|_| self.rows.keys.is_none()).and_then(|scan| scan.split_off(self.morsel_rows));
+        let mut all = if part.is_some() { Bytes::default() } else { self.take() };
+        if part.is_none() && all.iter().len() == 0 {
+            return Ok(Next::End);
+        }
         let wanted = self.wanted.clone();
-        let rows = all.iter().len();
-        let start = self.position;
-        self.position += rows as u64;
-        let decode = move |_| {
+        let span = self.morsels..self.morsels + 1;
+        self.morsels += 1;
+        Ok(Next::Morsel(Box::new(move |_| {
+            if let Some(part) = part.take() {
+                part.drain_into(&mut all);
+            }
+            let rows = all.iter().len();
             let columns = codec::decode(all.iter(), &wanted)?;
             let progress_bytes = rows as u64 * BYTES_PER_ROW;
-            Ok(Decoded { columns, rows, span: start..start + rows as u64, progress_bytes, ..Decoded::default() })
-        };
-        Ok(if rows == 0 { Next::End } else { Next::Morsel(Box::new(decode)) })
+            Ok(Decoded { columns, rows, span: span.clone(), progress_bytes, ..Decoded::default() })
+        })))
     }
 
     fn kind(&self) -> PartitionKind {

@@ -149,6 +149,11 @@ impl Bytes {
         self.bytes.len()
     }
 
+    /// Returns the total length of some consecutive rows.
+    pub(crate) fn bytes_of(&self, rows: std::ops::Range<usize>) -> usize {
+        self.offsets.index(rows.end) - self.offsets.index(rows.start)
+    }
+
     #[inline]
     pub(crate) fn at(&self, index: usize) -> &[u8] {
         &self.bytes[self.offsets.index(index)..self.offsets.index(index + 1)]

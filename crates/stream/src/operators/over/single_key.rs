@@ -11,6 +11,7 @@ use tailrace_exec::batch::Batch;
 use tailrace_exec::memory::{Size, Spillable};
 use tailrace_exec::row_store::RowStore;
 use tailrace_exec::stages::StageContext;
+use tailrace_expr::aggregate::Accumulator;
 use tailrace_kernels::{Simd, Sorter};
 use tailrace_plan::job::Slot;
 use tailrace_plan::over::Over;
@@ -27,8 +28,8 @@ const RANGE_ROWS: u64 = 1 << 15;
 pub struct SingleKeyOver {
     waiting: TimeBuffer,
     sorter: Sorter,
-    /// Each accumulator, and the slot of its results.
-    accumulators: Vec<(Box<dyn Ranges>, Slot)>,
+    /// Each distinct accumulator, and the slot of its results for each of its frames.
+    accumulators: Vec<(Box<dyn Ranges>, Vec<Slot>)>,
     /// The slots of the accumulators' arguments, and their values for the rows that are still in some frame.
     args: Vec<Slot>,
     store: RowStore,
@@ -50,13 +51,19 @@ impl SingleKeyOver {
         let mut args: Vec<Slot> =
             accumulators().flat_map(|(accumulator, _)| &accumulator.args).filter_map(|arg| arg.as_column()).collect();
         args.sort_unstable();
+        let mut distinct: Vec<(&Accumulator, Vec<u64>, Vec<Slot>)> = vec![];
+        for ((accumulator, rows), slot) in accumulators().zip(&context.results) {
+            let (_, frames, slots) = match distinct.iter().position(|(known, ..)| *known == accumulator) {
+                Some(known) => &mut distinct[known],
+                None => distinct.push_mut((accumulator, vec![], vec![])),
+            };
+            frames.push(rows);
+            slots.push(*slot);
+        }
         SingleKeyOver {
             waiting: TimeBuffer::new(context, 0),
             sorter: Sorter::new(simd),
-            accumulators: accumulators()
-                .map(|(accumulator, rows)| ranges::of(accumulator, rows, simd))
-                .zip(context.results.iter().copied())
-                .collect(),
+            accumulators: distinct.into_iter().map(|(accumulator, frames, slots)| (ranges::of(accumulator, frames, simd), slots)).collect(),
             args,
             store: RowStore::default(),
             longest: accumulators().map(|(_, rows)| rows).max().unwrap_or(0),
@@ -71,7 +78,8 @@ impl Spillable for SingleKeyOver {
     fn size(&self) -> Size {
         // The workers share their rows, so each counts only its part.
         let workers = self.workers as usize;
-        Size::pinned(self.store.size_bytes() / workers) + Size::movable(self.waiting.resident_bytes() / workers)
+        let scans: usize = self.accumulators.iter().map(|(accumulator, _)| accumulator.size_bytes()).sum();
+        Size::pinned(self.store.size_bytes() / workers + scans) + Size::movable(self.waiting.resident_bytes() / workers)
     }
 
     fn spill(&mut self) -> Result<()> {
@@ -103,8 +111,8 @@ impl Operator for SingleKeyOver {
             left.start = rows.end;
             if rows.start / RANGE_ROWS % self.workers == self.worker {
                 let mut results = batch.slice((rows.start - *first) as usize..(rows.end - *first) as usize);
-                for (accumulator, slot) in &mut self.accumulators {
-                    results.columns.insert(*slot, accumulator.run(&self.store, rows.clone())?);
+                for (accumulator, slots) in &mut self.accumulators {
+                    results.columns.extend(slots.iter().copied().zip(accumulator.run(&self.store, rows.clone())?));
                 }
                 return Ok(Some(results));
             }

@@ -4,7 +4,7 @@
 //! oldest of them must leave, all of them are flipped into `FRONT`, newest first. Each then stores what `FRONT` held
 //! without it, so that it can leave by putting that back. A window is `FRONT` merged with `BACK`. A pane's group is
 //! thus touched three times, however long the window is. Nothing is ever subtracted, so a float that has left leaves no
-//! rounding error behind.
+//! rounding error behind. A long window starts to flip early, so that no one result waits for it all: see [`flip`].
 //!
 //! The stacks need panes to leave in the order that they entered. A pane of rows that missed their first windows may
 //! break that order. Such a pane is set *aside*, and merged into each window separately. So are all panes with bags,
@@ -13,6 +13,7 @@
 //! A pane in a stack is not used between its three touches, and may spill meanwhile.
 
 mod distinct;
+mod flip;
 mod spill;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,7 @@ use std::rc::Rc;
 use arrow::array::ArrayRef;
 use arrow::compute::concat;
 use tailrace_common::Result;
-use tailrace_exec::accumulators::stacks::{self, BACK, FIXED_VECTORS, FRONT, ONCE, Stacks, VectorId};
+use tailrace_exec::accumulators::stacks::{self, BACK, FIXED_VECTORS, FRONT, NEXT_BACK, NEXT_FRONT, ONCE, Stacks, VectorId};
 use tailrace_expr::aggregate::{Accumulator, Fold};
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::Simd;
@@ -30,6 +31,7 @@ use tailrace_plan::job::{Aggregation, EmitMode};
 use tailrace_plan::window::Pane;
 
 use self::distinct::SlidingDistinct;
+use self::flip::Flip;
 use crate::operators::context::OperatorContext;
 use crate::state::disk::Disk;
 use crate::state::portable::Partials;
@@ -64,6 +66,10 @@ pub struct PaneSlider {
     front: Vec<EnteredPane>,
     back: Vec<EnteredPane>,
     aside: Vec<EnteredPane>,
+    /// The panes that are on their way from the back to the front, if there are any.
+    flip: Option<Flip>,
+    /// The vectors that have a state for each key. Those of the stacks are among them once a pane has needed them.
+    keyed_vectors: &'static [VectorId],
     free_vectors: Vec<VectorId>,
     /// The earliest last window of a pane in `back`.
     back_expires: i64,
@@ -134,6 +140,8 @@ impl PaneSlider {
             front: vec![],
             back: vec![],
             aside: vec![],
+            flip: None,
+            keyed_vectors: if let EmitMode::Updates(_) = aggregation.emit_mode { &[BACK] } else { &[ONCE] },
             free_vectors: vec![],
             back_expires: i64::MAX,
             window: NEVER,
@@ -174,7 +182,8 @@ impl PaneSlider {
         let (mut ids, mut windows) = (vec![], vec![]);
         while ids.len() < BATCH_ROWS && (self.emitted < self.live.len() || self.advance(open)?) {
             let part = &self.live[self.emitted..self.live.len().min(self.emitted + BATCH_ROWS - ids.len())];
-            let used = [(FRONT, !self.front.is_empty()), (BACK, !self.back.is_empty()), (ONCE, self.has_once)];
+            let has_back = !self.back.is_empty() || self.flip.is_some();
+            let used = [(FRONT, !self.front.is_empty()), (BACK, has_back), (ONCE, self.has_once)];
             let vectors: Vec<VectorId> = used.into_iter().filter(|(_, used)| *used).map(|(vector, _)| vector).collect();
             for accumulator in &mut self.accumulators {
                 if matches!(vectors[..], [] | [ONCE]) {
@@ -280,35 +289,14 @@ impl PaneSlider {
         Ok(true)
     }
 
-    /// Removes the panes that do not count in `window`.
-    fn evict(&mut self, window: i64) -> Result<()> {
-        while let Some(mut pane) = self.front.pop_if(|pane| pane.last < window) {
-            self.load_pane(&mut pane)?;
-            self.each_accumulator(|accumulator| accumulator.pop_front(pane.vector, &pane.ids));
-            self.release(pane);
-        }
-        let mut expired: Vec<EnteredPane> = self.aside.extract_if(.., |pane| pane.last < window).collect();
-        if self.back_expires < window {
-            // No pane of the front outlasts one of the back, so the front is empty by now.
-            self.accumulators.iter_mut().for_each(|accumulator| accumulator.clear(BACK, &self.live));
-            expired.extend(self.back.extract_if(.., |pane| pane.last < window));
-            let mut flipped = std::mem::take(&mut self.back);
-            flipped.sort_by_key(|pane| -pane.last);
-            for pane in &mut flipped {
-                self.with_loaded(pane, |slide, pane| {
-                    slide.each_accumulator(|accumulator| accumulator.push_front(pane.vector, &pane.ids))
-                })?;
-            }
-            (self.front, self.back_expires) = (flipped, i64::MAX);
-        }
-        expired.into_iter().for_each(|pane| self.release(pane));
-        Ok(())
-    }
-
     /// Enters the workers' parts of a pane whose first window is the current one.
     fn enter(&mut self, last: i64, runs: &[PaneRows]) -> Result<()> {
         self.last_window = self.last_window.max(last + self.fill);
-        let held_count = self.front.len() + self.back.len() + self.aside.len();
+        if last > self.window {
+            self.keyed_vectors = &[ONCE, FRONT, BACK, NEXT_FRONT, NEXT_BACK];
+            self.resize_keyed(self.until.len());
+        }
+        let held_count = self.front.len() + self.back.len() + self.aside.len() + self.flip.as_ref().map_or(0, Flip::len);
         let fresh = EnteredPane {
             last,
             ids: vec![],
@@ -341,19 +329,23 @@ impl PaneSlider {
                 let targets = self.distinct(&ids, &mut pane.ids);
                 self.each_accumulator(|accumulator| accumulator.resize(pane.vector, pane.ids.len()));
                 self.take_in(pane.vector, run, &targets);
-                self.take_in(BACK, run, if is_joined { &ids } else { &[] });
+                for back in self.backs().iter().filter(|_| is_joined) {
+                    self.take_in(*back, run, &ids);
+                }
             }
         }
         if is_joined {
             self.back.push(pane);
         } else if last > self.window {
             self.free_vectors.pop();
-            if self.is_holistic || self.front.first().is_some_and(|newest| newest.last > last) {
+            if self.is_holistic || self.last_in_front() > last {
                 let positions = Vec::from_iter((0..pane.ids.len() as u32).take_while(|_| self.sorts_panes));
                 self.each_accumulator(|accumulator| accumulator.tidy(pane.vector, &positions));
                 self.aside.push(pane);
             } else {
-                self.each_accumulator(|accumulator| accumulator.fold(BACK, pane.vector, &pane.ids));
+                for back in self.backs() {
+                    self.each_accumulator(|accumulator| accumulator.fold(*back, pane.vector, &pane.ids));
+                }
                 self.back_expires = self.back_expires.min(last);
                 self.back.push(pane);
             }
@@ -369,11 +361,36 @@ impl PaneSlider {
         if bound > self.until.len() {
             self.until.resize(bound, NEVER);
             self.positions.resize(bound, 0);
-            self.each_accumulator(|accumulator| {
-                [FRONT, BACK, ONCE].into_iter().for_each(|vector| accumulator.resize(vector, bound))
-            });
+            self.resize_keyed(bound);
         }
         Ok(ids)
+    }
+
+    fn resize_keyed(&mut self, keys: usize) {
+        for vector in self.keyed_vectors {
+            self.each_accumulator(|accumulator| accumulator.resize(*vector, keys));
+        }
+    }
+
+    /// Iterates over the panes in the stacks.
+    fn stacked(&self) -> impl Iterator<Item = &EnteredPane> {
+        let flipping = self.flip.iter().flat_map(|flip| flip.waiting.iter().chain(&flip.flipped));
+        self.front.iter().chain(&self.back).chain(flipping)
+    }
+
+    /// Iterates over all panes that have entered.
+    fn entered(&self) -> impl Iterator<Item = &EnteredPane> {
+        self.stacked().chain(&self.aside)
+    }
+
+    /// Applies a change to each pane in the stacks.
+    fn each_stacked(&mut self, change: impl Fn(&mut PaneSlider, &mut EnteredPane) -> Result<()>) -> Result<()> {
+        let (mut front, mut back) = (std::mem::take(&mut self.front), std::mem::take(&mut self.back));
+        let mut flip = self.flip.take();
+        let flipping = flip.iter_mut().flat_map(|flip| flip.waiting.iter_mut().chain(&mut flip.flipped));
+        front.iter_mut().chain(&mut back).chain(flipping).try_for_each(|pane| change(self, pane))?;
+        (self.front, self.back, self.flip) = (front, back, flip);
+        Ok(())
     }
 
     /// Appends to `known` the ids that it lacks, and returns the position of each id in it.
@@ -416,7 +433,7 @@ impl PaneSlider {
             return Ok(());
         }
         // Between windows that do not overlap, no key need be kept.
-        if self.window > NEVER && !self.holds(self.window + 1) && self.front.len() + self.back.len() + self.aside.len() == 0 {
+        if self.window > NEVER && !self.holds(self.window + 1) && self.entered().next().is_none() {
             self.live.clear();
             self.emitted = 0;
             self.distinct.iter_mut().for_each(|distinct| _ = distinct.take());
@@ -427,18 +444,14 @@ impl PaneSlider {
         self.live = self.keys.identify(&keys, old.len())?;
         old.iter().zip(&self.live).for_each(|(old, new)| self.positions[*old as usize] = *new);
         self.distinct.iter_mut().try_for_each(|distinct| distinct.rebuild(|old| self.positions[old as usize]))?;
-        let mut held = [&mut self.front, &mut self.back, &mut self.aside].map(std::mem::take);
-        for pane in held.iter_mut().flatten() {
-            self.with_loaded(pane, |slide, pane| {
-                pane.ids.iter_mut().for_each(|id| *id = slide.positions[*id as usize])
-            })?;
-        }
-        [self.front, self.back, self.aside] = held;
+        let renumber = |positions: &[u32], pane: &mut EnteredPane| pane.ids.iter_mut().for_each(|id| *id = positions[*id as usize]);
+        self.each_stacked(|slide, pane| slide.with_loaded(pane, |slide, pane| renumber(&slide.positions, pane)))?;
+        self.aside.iter_mut().for_each(|pane| renumber(&self.positions, pane));
         self.until = old.iter().map(|id| self.until[*id as usize]).collect();
         self.positions = vec![0; old.len()];
-        self.each_accumulator(|accumulator| {
-            [FRONT, BACK, ONCE].into_iter().for_each(|vector| accumulator.gather(vector, &old))
-        });
+        for vector in self.keyed_vectors {
+            self.each_accumulator(|accumulator| accumulator.gather(*vector, &old));
+        }
         Ok(())
     }
 }

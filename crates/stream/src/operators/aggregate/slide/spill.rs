@@ -30,27 +30,20 @@ impl PaneSlider {
         };
         let numbers = vector_bytes(&self.until) + vector_bytes(&self.positions) + vector_bytes(&self.live);
         let distinct: usize = self.distinct.iter().map(SlidingDistinct::size_bytes).sum();
-        let keyed = self.keys.size_bytes() + numbers + distinct + of_panes(&mut self.aside.iter(), vec![FRONT, BACK, ONCE]);
+        let keyed = self.keys.size_bytes() + numbers + distinct + of_panes(&mut self.aside.iter(), self.keyed_vectors.to_vec());
         // Panes share their columns, so each is charged its share of the rows.
         let of_run = |run: &PaneRows| {
             let columns = run.columns.iter().map(|column| column_bytes(column) * run.rows.len() / column.len().max(1));
             2 * size_of::<(Pane, PaneRows)>() + columns.sum::<usize>()
         };
         let waiting: usize = self.waiting.values().flatten().map(of_run).sum();
-        (keyed, waiting + of_panes(&mut self.front.iter().chain(&self.back), vec![]))
+        (keyed, waiting + of_panes(&mut self.stacked(), vec![]))
     }
 
     /// Moves the stacks' panes to disk, except for those that are too small to be worth it.
     pub fn spill_panes(&mut self) -> Result<()> {
         let min_groups = (self.disk.unit_bytes() / 256).clamp(1, 256);
-        let mut stacks = [&mut self.front, &mut self.back].map(std::mem::take);
-        stacks
-            .iter_mut()
-            .flatten()
-            .filter(|pane| pane.ids.len() >= min_groups)
-            .try_for_each(|pane| self.spill_pane(pane))?;
-        [self.front, self.back] = stacks;
-        Ok(())
+        self.each_stacked(|slide, pane| if pane.ids.len() >= min_groups { slide.spill_pane(pane) } else { Ok(()) })
     }
 
     fn spill_pane(&mut self, pane: &mut EnteredPane) -> Result<()> {
@@ -104,22 +97,18 @@ impl PaneSlider {
     /// Removes all panes that have entered, and passes them to `emit` as groups of the windows that are still to come.
     pub fn unload(&mut self, emit: Emit) -> Result<()> {
         let next = self.window + 1;
-        for mut pane in std::mem::take(&mut self.back).into_iter().chain(std::mem::take(&mut self.aside)) {
+        let mut flip = self.flip.take();
+        let unflipped = flip.as_mut().map_or(vec![], |flip| std::mem::take(&mut flip.waiting));
+        for mut pane in [std::mem::take(&mut self.back), unflipped, std::mem::take(&mut self.aside)].into_iter().flatten() {
             self.load_pane(&mut pane)?;
             let groups = Vec::from_iter((0..).zip(pane.ids.iter().copied()));
             self.copy_out(pane.vector, &groups, Pane { first: next, last: pane.last }, emit)?;
             self.release(pane);
         }
-        // A key's state in the front holds for every window until its oldest pane leaves.
-        let mut firsts = vec![next; if self.front.is_empty() { 0 } else { self.until.len() }];
-        while let Some(mut pane) = self.front.pop() {
-            self.load_pane(&mut pane)?;
-            let first = |id: &u32| Some(std::mem::replace(&mut firsts[*id as usize], pane.last + 1));
-            for (first, groups) in by_window(pane.ids.iter().copied(), first) {
-                self.copy_out(FRONT, &groups, Pane { first, last: pane.last }, emit)?;
-            }
-            self.each_accumulator(|accumulator| accumulator.pop_front(pane.vector, &pane.ids));
-            self.release(pane);
+        self.unload_front(emit)?;
+        if let Some(flip) = flip {
+            self.switch(flip.flipped);
+            self.unload_front(emit)?;
         }
         // The distinct values leave in groups of their own, whose other accumulators are empty.
         for distinct in Vec::from_iter(self.distinct.iter_mut().map(SlidingDistinct::take)) {
@@ -142,12 +131,25 @@ impl PaneSlider {
         }
         if !self.until.is_empty() {
             self.keys = KeyTable::new(&self.code);
-            self.each_accumulator(|accumulator| {
-                [FRONT, BACK, ONCE].into_iter().for_each(|vector| accumulator.resize(vector, 0))
-            });
+            self.resize_keyed(0);
         }
         (self.until, self.positions, self.live, self.emitted, self.max_live) = Default::default();
         (self.last_window, self.back_expires) = (NEVER, i64::MAX);
+        Ok(())
+    }
+
+    fn unload_front(&mut self, emit: Emit) -> Result<()> {
+        // A key's state in the front holds for every window until its oldest pane leaves.
+        let mut firsts = vec![self.window + 1; if self.front.is_empty() { 0 } else { self.until.len() }];
+        while let Some(mut pane) = self.front.pop() {
+            self.load_pane(&mut pane)?;
+            let first = |id: &u32| Some(std::mem::replace(&mut firsts[*id as usize], pane.last + 1));
+            for (first, groups) in by_window(pane.ids.iter().copied(), first) {
+                self.copy_out(FRONT, &groups, Pane { first, last: pane.last }, emit)?;
+            }
+            self.each_accumulator(|accumulator| accumulator.pop_front(pane.vector, &pane.ids));
+            self.release(pane);
+        }
         Ok(())
     }
 
