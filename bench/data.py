@@ -1,15 +1,20 @@
-"""The scripts of the workloads of views, and their seeded data."""
+"""The scripts of the workloads of views, seeded data, and frames."""
 
 import random
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import polars as pl
 import pyarrow as pa
 from harness import OUTPUT, tailrace_bench
 from workloads import THREADS, script
+
+# Makes each library's frame from an Arrow table.
+FRAMES: dict[str, Callable[[pa.Table], Any]] = {"pandas": pa.Table.to_pandas, "polars": pl.DataFrame, "arrow": pa.table}
 
 
 class Script:
@@ -33,6 +38,17 @@ def connect() -> duckdb.DuckDBPyConnection:
     database = duckdb.connect(config={"threads": THREADS})
     database.execute("SET enable_progress_bar = false")
     return database
+
+
+def fetch(database: Any, frames: dict[str, Any], query: str, output: str) -> Any:
+    """Registers frames in Tailrace or DuckDB, and gives a query's result as one of FRAMES, or else as tuples."""
+    for name, frame in frames.items():
+        database.register(name, frame)
+    if not isinstance(database, duckdb.DuckDBPyConnection):
+        return getattr(database.sql(query), f"to_{output}" if output else "fetchall")()
+    if output == "polars":
+        return database.sql(query).pl()
+    return getattr(database.execute(query), {"pandas": "df", "arrow": "to_arrow_table", "": "fetchall"}[output])()
 
 
 def generated(name: str, size: float) -> dict[str, Path]:

@@ -1,10 +1,13 @@
 """What every benchmark is given, and the rows of tables that it may give back."""
 
+import argparse
 import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +18,8 @@ from workloads import THREADS
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 OUTPUT = TARGET / "bench"
-TAILRACE, TAILRACE_BENCH = (str(TARGET / "release" / name) for name in ("tailrace", "tailrace-bench"))
+TAILRACE = os.path.abspath(os.environ.get("TAILRACE", TARGET / "release" / "tailrace"))
+TAILRACE_BENCH = str(TARGET / "release" / "tailrace-bench")
 
 
 @dataclass
@@ -36,9 +40,86 @@ class Row:
 
     heading: str
     cells: dict[str, str]
+    # Tailrace's speed over the better peer's. A table of such rows ends in their geometric mean and their least.
+    ratio: float | None = None
+
+    def all_cells(self) -> dict[str, str]:
+        return self.cells if self.ratio is None else self.cells | {"ratio": f"{self.ratio:.2f}x"}
 
 
 Benchmark = Callable[[Run], Iterator[Row]]
+
+
+def table(heading: str, rows: list[dict[str, str]]) -> list[str]:
+    header, *body = (f"| {' | '.join(cells)} |" for cells in [list(rows[0]), *(list(row.values()) for row in rows)])
+    return ["", heading, "", header, "|---|" + "--:|" * (len(rows[0]) - 1), *body]
+
+
+def tables(rows: list[Row]) -> list[str]:
+    """The lines of a table for each heading."""
+    lines = []
+    for heading in dict.fromkeys(row.heading for row in rows):
+        body = [row for row in rows if row.heading == heading]
+        if ratios := [row.ratio for row in body if row.ratio is not None]:
+            first, *others = body[0].cells
+            summary = {f"geometric mean of {len(ratios)}": statistics.geometric_mean(ratios), "least": min(ratios)}
+            body += [Row(heading, {first: name} | dict.fromkeys(others, ""), ratio) for name, ratio in summary.items()]
+        lines += table(heading, [row.all_cells() for row in body])
+    return lines
+
+
+def parser_with_sizes(description: str, prog: str | None = None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=prog, description=description)
+    parser.add_argument(
+        "--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little"
+    )
+    parser.add_argument("--scale", type=float, help="this many times the usual rows, such as 0.2")
+    parser.add_argument("--runs", type=int, help="time each so many times, and not five")
+    return parser
+
+
+def sizes(arguments: argparse.Namespace) -> tuple[float, int]:
+    """The scale and the number of runs that the command line asks for."""
+    scale, runs = (0.01, 1) if arguments.quick else (1, 5)
+    return arguments.scale or scale, arguments.runs or runs
+
+
+def report_rows(benchmark: Benchmark, run: Run) -> Iterator[Row]:
+    """Runs a benchmark, and shows each row as it comes."""
+    for row in benchmark(run):
+        say(f"  {' | '.join(row.all_cells().values())}")
+        yield row
+
+
+def run_alone(benchmarks: Mapping[str, Benchmark], scale: float, runs: int) -> None:
+    """Runs benchmarks without the rest of the suite, and prints their tables. If some fail, the others still run."""
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
+    failed = []
+    for name, benchmark in benchmarks.items():
+        with tempfile.TemporaryDirectory(dir=OUTPUT) as folder:
+            try:
+                rows += report_rows(benchmark, Run(scale, runs, Path(folder)))
+            except Failure as failure:
+                say(f"{name} failed: {failure}")
+                failed.append(name)
+    print("\n".join(tables(rows)))
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+def take_turns(systems: Mapping[str, Callable[[], object]], turns: int, calls: int = 1) -> dict[str, float]:
+    """The median seconds of a call to each system, which is called `calls` times in each of its turns."""
+    seconds: dict[str, list[float]] = {name: [] for name in systems}
+    for _ in range(turns):
+        for name, call in systems.items():
+            for _ in range(calls):
+                began = time.perf_counter()
+                result = call()
+                seconds[name].append(time.perf_counter() - began)
+                # The result is freed outside the timing.
+                del result
+    return {name: statistics.median(times) for name, times in seconds.items()}
 
 
 def measure(name: str, result: str, target: str = "") -> Row:

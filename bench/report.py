@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib as mpl
-from harness import Row
+from harness import Row, table, tables
 from matplotlib.figure import Figure
 from workloads import THREADS, Workload
 
@@ -75,11 +75,6 @@ TABLES: dict[int, tuple[str, Columns]] = {
 }
 
 
-def table(heading: str, rows: list[dict[str, str]]) -> list[str]:
-    header, *body = (f"| {' | '.join(cells)} |" for cells in [list(rows[0]), *(list(row.values()) for row in rows)])
-    return ["", heading, "", header, "|---|" + "--:|" * (len(rows[0]) - 1), *body]
-
-
 def markdown(comparisons: list[Comparison], other_lines: list[str], view_rows: list[Row]) -> str:
     lines = []
     for threads, (heading, columns) in TABLES.items():
@@ -98,9 +93,7 @@ def markdown(comparisons: list[Comparison], other_lines: list[str], view_rows: l
     ]
     if costs or other_lines:
         lines += ["", "| measure | result |", "|---|---|", *costs, *other_lines]
-    for heading in dict.fromkeys(row.heading for row in view_rows):
-        lines += table(heading, [row.cells for row in view_rows if row.heading == heading])
-    return "\n".join(lines).strip() + "\n"
+    return "\n".join(lines + tables(view_rows)).strip() + "\n"
 
 
 def draw_chart(comparisons: list[Comparison], path: Path) -> None:
