@@ -1,6 +1,5 @@
 """Runs the benchmarks, checks every answer against a peer's, and writes a table and a chart."""
 
-import argparse
 import json
 import math
 import os
@@ -18,6 +17,7 @@ import arrangements
 import cluster
 import duckdb
 import durability
+import everyday
 import frontends
 import graphs
 import ideas
@@ -29,7 +29,19 @@ import spill
 import tpch
 import wire
 from check import Failure, check
-from harness import OUTPUT, ROOT, TAILRACE, Row, Run, command, say, tailrace_bench
+from harness import (
+    OUTPUT,
+    ROOT,
+    TAILRACE,
+    Row,
+    Run,
+    command,
+    parser_with_sizes,
+    report_rows,
+    say,
+    sizes,
+    tailrace_bench,
+)
 from peer import WAYS
 from report import Comparison, draw_chart, markdown
 from workloads import THREADS, WORKLOADS, Workload, script, split
@@ -37,6 +49,7 @@ from workloads import THREADS, WORKLOADS, Workload, script, split
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
 TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | frontends.BENCHMARKS
 TABLES |= cluster.BENCHMARKS | network.BENCHMARKS | ideas.BENCHMARKS | soak.BENCHMARKS | rivals.BENCHMARKS
+TABLES |= everyday.BENCHMARKS
 
 
 class Suite(Run):
@@ -124,14 +137,14 @@ class Suite(Run):
 
     def sliding(self) -> list[str]:
         """sg2 with a short window and a long one, over more than the long one's length."""
-        rows, sizes = int(400_000_000 * self.scale), [60, 3600]
+        rows, lengths = int(400_000_000 * self.scale), [60, 3600]
         measures = self.in_process(
             WORKLOADS["sg2"],
             rows,
             f"--threads={THREADS}",
-            *(f"--replace=128 seconds:{size} seconds" for size in sizes),
+            *(f"--replace=128 seconds:{size} seconds" for size in lengths),
         )
-        (short, short_out), (long, long_out) = (measures[f"{size} seconds/{THREADS}"] for size in sizes)
+        (short, short_out), (long, long_out) = (measures[f"{size} seconds/{THREADS}"] for size in lengths)
         return [
             f"| sg2 at 3600/1 against 60/1, {rows:,} rows "
             f"| {long:.3f} s for {long_out:,} rows out, "
@@ -176,17 +189,12 @@ class Suite(Run):
 def main() -> None:
     others = {"startup": Suite.startup, "memory": Suite.memory, "operators": Suite.operators, "sliding": Suite.sliding}
     known = [*WORKLOADS, *others, *TABLES]
-    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    parser = parser_with_sizes(__doc__, prog="bench/run")
     parser.add_argument(
         "names",
         nargs="*",
         help=f"any of {', '.join(known)}, the part before a slash, or views; all but rivals by default",
     )
-    parser.add_argument(
-        "--quick", action="store_true", help="a hundredth of the rows, once: checks the answers, and measures little"
-    )
-    parser.add_argument("--scale", type=float, help="this many times the usual rows, such as 0.2")
-    parser.add_argument("--runs", type=int, help="time each so many times, and not five")
     arguments = parser.parse_args()
     names = []
     for wanted in arguments.names or [name for name in known if name not in rivals.BENCHMARKS]:
@@ -196,22 +204,20 @@ def main() -> None:
         names += matching
 
     (OUTPUT / "sql").mkdir(parents=True, exist_ok=True)
-    scale, runs = (0.01, 1) if arguments.quick else (1, 5)
+    scale, runs = sizes(arguments)
     compared: list[Comparison] = []
     rows: list[Row] = []
     lines, failed = [], []
     for name in names:
         say(f"running {name}")
         with tempfile.TemporaryDirectory(dir=OUTPUT) as folder:
-            suite = Suite(arguments.scale or scale, arguments.runs or runs, Path(folder))
+            suite = Suite(scale, runs, Path(folder))
             try:
                 if name in WORKLOADS:
                     compared.append(suite.compare(WORKLOADS[name]))
                     say(markdown(compared[-1:], [], []))
                 elif name in TABLES:
-                    for row in TABLES[name](suite):
-                        say(f"  {' | '.join(row.cells.values())}")
-                        rows.append(row)
+                    rows += report_rows(TABLES[name], suite)
                 else:
                     lines += (measured := others[name](suite))
                     say(markdown([], measured, []))
