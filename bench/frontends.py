@@ -11,7 +11,9 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
+from functools import partial
+from itertools import cycle, product
+from typing import Any
 
 import duckdb
 import polars as pl
@@ -19,8 +21,11 @@ import psycopg
 import pyarrow as pa
 import tailrace
 from check import Failure, compare
-from harness import TAILRACE, Benchmark, Row, Run, ms, tailrace_bench
+from data import FRAMES, connect, fetch
+from harness import TAILRACE, Benchmark, Row, Run, ms, parser_with_sizes, run_alone, sizes, tailrace_bench, take_turns
 from workloads import THREADS, WORKLOADS, script, split
+
+Database = tailrace.Connection | duckdb.DuckDBPyConnection
 
 FIRST_QUERY = """
 import time
@@ -72,37 +77,76 @@ def python(run: Run) -> Iterator[Row]:
     yield measure("import, connect and a first window query", f"{ms(statistics.median(starts))} ms", "under 200 ms")
 
 
+@contextmanager
+def beside_duckdb() -> Iterator[dict[str, Database]]:
+    with tailrace.connect(threads=THREADS) as ours, connect() as theirs:
+        yield {"Tailrace": ours, "DuckDB": theirs}
+
+
+def sample(rows: int) -> pa.Table:
+    """Text with seven values, ints, floats, times and decimals. The floats have exact sums."""
+    columns = """['north', 'south', 'east', 'west', 'central', 'overseas territories', 'online'][1 + n % 7] AS k, n,
+        n / 8 AS x, TIMESTAMP '2026-03-01' + to_milliseconds(n) AS ts, (n % 99991 / 100)::DECIMAL(10, 2) AS price"""
+    with connect() as database:
+        return database.sql(f"SELECT {columns} FROM range({rows}) AS numbers (n)").to_arrow_table()
+
+
 def repeated(run: Run) -> Iterator[Row]:
     """A small query that is run again and again, beside DuckDB. The two take turns."""
-    rows = range(1000)
-    table = pa.table({"k": ["abcdefg"[n % 7] for n in rows], "n": list(rows), "x": [n / 8 for n in rows]})
+    table = sample(1000).select(["k", "n", "x"])
     parquet, csv = run.folder / "small.parquet", run.folder / "small.csv"
     pl.DataFrame(table).write_parquet(parquet)
     pl.DataFrame(table).write_csv(csv)
     sources = {"a PyArrow table": "frame", "a stored table": "stored", "Parquet": f"'{parquet}'", "CSV": f"'{csv}'"}
-    with tailrace.connect(threads=THREADS) as ours, duckdb.connect(config={"threads": THREADS}) as theirs:
-        systems: list[tailrace.Connection | duckdb.DuckDBPyConnection] = [ours, theirs]
-        for system in systems:
+
+    def ask(system: Database, query: str, values: Iterator[int]) -> list[tuple[Any, ...]]:
+        return system.execute(query, [next(values)] if "$1" in query else []).fetchall()
+
+    with beside_duckdb() as systems:
+        for system in systems.values():
             system.register("frame", table)
             system.execute("CREATE TABLE stored AS SELECT * FROM frame")
         for (name, source), bound in product(sources.items(), ("10", "$1")):
             query = f"SELECT k, count(*), sum(x) FROM {source} WHERE n > {bound} GROUP BY k"
-            seconds: list[list[float]] = [[], []]
-            for turn in range(run.runs):
-                results = []
-                for system, times in zip(systems, seconds, strict=True):
-                    for value in range(100 * turn, 100 * turn + 100):
-                        began = time.perf_counter()
-                        result = system.execute(query, [value % 900] if bound == "$1" else []).fetchall()
-                        times.append(time.perf_counter() - began)
-                    results.append(sorted(result))
-                assert results[0] == results[1]
-            tailrace_ms, duckdb_ms = (statistics.median(times) * 1000 for times in seconds)
+            calls = {who: partial(ask, system, query, cycle(range(900))) for who, system in systems.items()}
+            seconds = take_turns(calls, run.runs, 100)
+            assert sorted(calls["Tailrace"]()) == sorted(calls["DuckDB"]())
             yield measure(
                 f"1,000 rows of {name}, filtered by `n > {bound}` and grouped, again",
-                f"{tailrace_ms:.2f} ms against {duckdb_ms:.2f} in DuckDB",
+                f"{seconds['Tailrace'] * 1000:.2f} ms against {seconds['DuckDB'] * 1000:.2f} in DuckDB",
                 "faster",
             )
+
+
+def frames(run: Run) -> Iterator[Row]:
+    """Each library's frames as a query's input and as its result, beside DuckDB. The two take turns."""
+    grouped = (
+        "SELECT k, count(*) AS items, sum(n)::BIGINT AS n, avg(x) AS x, max(ts) AS ts FROM frame GROUP BY k ORDER BY k"
+    )
+    filtered = "SELECT * FROM frame WHERE n % 10 <> 0"
+
+    def case(name: str, frame: Any, query: str, output: str, calls_in_turn: int) -> Row:
+        with beside_duckdb() as systems:
+            calls = {who: partial(fetch, system, {"frame": frame}, query, output) for who, system in systems.items()}
+            ours, theirs = (call() for call in calls.values())
+            if output:
+                compare(pl.DataFrame(ours), pl.DataFrame(theirs), name, ordered=True)
+            elif ours != theirs:
+                raise Failure(f"{name} differs from DuckDB's")
+            del ours, theirs
+            seconds = take_turns(calls, run.runs, calls_in_turn)
+        cells = {"case": name, "rows": f"{len(frame):,}"} | {who: ms(median) for who, median in seconds.items()}
+        return Row(
+            f"Frames in Python, in milliseconds on {THREADS} threads.", cells, seconds["DuckDB"] / seconds["Tailrace"]
+        )
+
+    for rows, calls_in_turn in [(1000, run.scaled(100)), (run.scaled(5_000_000), 1)]:
+        table = sample(rows)
+        for kind, convert in FRAMES.items():
+            # In pandas a decimal is a Python object, which a frame of this size would seldom hold.
+            yield case(f"from {kind}, grouped", convert(table.drop_columns("price")), grouped, "", calls_in_turn)
+        for output in ["", *FRAMES]:
+            yield case(f"to {output or 'tuples'}", table, filtered, output, calls_in_turn)
 
 
 @contextmanager
@@ -187,4 +231,10 @@ def console(run: Run) -> Iterator[Row]:
     )
 
 
-BENCHMARKS: dict[str, Benchmark] = {"python": python, "repeated": repeated, "console": console}
+BENCHMARKS: dict[str, Benchmark] = {"python": python, "repeated": repeated, "frames": frames, "console": console}
+
+if __name__ == "__main__":
+    parser = parser_with_sizes("Runs these benchmarks with the interpreter's own package, and builds nothing.")
+    parser.add_argument("names", nargs="+", choices=BENCHMARKS)
+    arguments = parser.parse_args()
+    run_alone({name: BENCHMARKS[name] for name in arguments.names}, *sizes(arguments))
