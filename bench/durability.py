@@ -137,8 +137,13 @@ def kafka(run: Run) -> Iterator[Row]:
     )
 
 
-def latency(way: str, run: Run) -> Iterator[Row]:
+def latency(way: str, panes: int, run: Run) -> Iterator[Row]:
+    """ysb with a window of so many panes of ten seconds. It tumbles if it has one, and otherwise slides by a pane."""
     rows, (setup, query), state = 1_000_000, split(script("ysb")), run.folder / "state"
+    tumble = "TUMBLE(events, ts, INTERVAL '10 seconds')"
+    assert tumble in query
+    if panes > 1:
+        query = query.replace(tumble, f"HOP(events, ts, INTERVAL '10 seconds', INTERVAL '{10 * panes} seconds')")
     text, batches = run.folder / "rows.csv", run.folder / "rows.arrow"
     command(f"{setup} COPY events TO '{text}'", rows)
     frame = pl.read_csv(text, try_parse_dates=True).select("ts", "ad_id", "event_type").to_arrow()
@@ -156,8 +161,10 @@ def latency(way: str, run: Run) -> Iterator[Row]:
         printed = tailrace_bench(f"{way}-latency", *arguments, environment={"ROWS": "0"})
         measured: dict[str, list[float]] = json.loads(printed)
         shutil.rmtree(state, ignore_errors=True)
-        if measured["sums"] != [views] * windows:
-            raise Failure(f"the windows have {set(measured['sums'])} views, and should have {views}")
+        # The first sliding windows start before the input does, and the last ones end after it.
+        wanted = [views * (min(end, windows) - max(end - panes, 0)) for end in range(1, windows + panes)]
+        if measured["sums"] != wanted:
+            raise Failure(f"the windows have {measured['sums']} views, and should have {wanted}")
         return measured
 
     windows = run.scaled(200 if way == "memory" else 20, 2)
@@ -167,7 +174,8 @@ def latency(way: str, run: Run) -> Iterator[Row]:
         # The first windows also wait for the start.
         delays = sorted(measured[which][5:])
         yield measure(
-            f"from the row that closes a window to its {which} result, by {way}, at {greatest / 2e6:.1f} M rows/s",
+            f"from the row that closes a {'sliding' if panes > 1 else 'tumbling'} window to its {which} result, "
+            f"by {way}, at {greatest / 2e6:.1f} M rows/s",
             f"median {ms(statistics.median(delays))} ms, 99th percentile {ms(delays[len(delays) * 99 // 100])} ms",
             "1 ms and 10 ms",
         )
@@ -175,5 +183,7 @@ def latency(way: str, run: Run) -> Iterator[Row]:
 
 BENCHMARKS: dict[str, Benchmark] = {f"checkpoints/{name}": partial(checkpoints, name) for name in DIGESTS}
 BENCHMARKS |= {"resume": resume, "kafka": kafka} | {
-    f"latency/{way}": partial(latency, way) for way in ("memory", "pipe")
+    f"latency/{way}{suffix}": partial(latency, way, panes)
+    for suffix, panes in [("", 1), ("-sliding", 6)]
+    for way in ("memory", "pipe")
 }

@@ -1,6 +1,8 @@
 //! Feeds a query at a steady rate, and times its windows.
 //!
-//! A window's latency runs from when the next window's first row was due, so a delay in sending that row counts too.
+//! The query's windows must end every ten seconds, whether they tumble or slide. A window's latency runs from when the
+//! first row after its end was due, so a delay in sending that row counts too. Windows that only the end of the input
+//! closes have a sum, and no latency.
 
 pub mod memory;
 pub mod pipe;
