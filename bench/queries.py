@@ -295,3 +295,28 @@ def hop_sizes(count: int) -> Queries:
             FROM panes, places GROUP BY ALL""",
         None,
     )
+
+
+def sliding_distinct(size: int) -> Queries:
+    """Only for checking: a row with no value stands for each window, and its frame holds the window's panes."""
+    return Queries(
+        f"""WITH panes AS (SELECT epoch_us(ts) // {SECOND} AS pane, site, value FROM events),
+            ends AS (SELECT unnest(range(min(pane), max(pane) + {size})) AS pane, site, NULL FROM panes GROUP BY site),
+            framed AS (
+                SELECT *, count(DISTINCT value) OVER w AS n FROM (FROM panes UNION ALL FROM ends)
+                WINDOW w AS (PARTITION BY site ORDER BY pane RANGE {size - 1} PRECEDING))
+            SELECT make_timestamp((pane + 1) * {SECOND}) AS window_end, site, n AS value
+            FROM framed WHERE value IS NULL AND n > 0""",
+        None,
+    )
+
+
+def sliding_percentile(size: int) -> Queries:
+    """Only for checking: each row is added to each of its windows."""
+    return Queries(
+        f"""SELECT make_timestamp((pane + later) * {SECOND}) AS window_end, site, quantile_cont(value, 0.99) AS value
+            FROM (SELECT epoch_us(ts) // {SECOND} AS pane, site, value::INT AS value FROM events),
+                range(1, {size + 1}) AS steps(later)
+            GROUP BY pane + later, site""",
+        None,
+    )

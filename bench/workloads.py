@@ -137,6 +137,20 @@ def kinds() -> list[Workload]:
     ]
 
 
+def holistic(name: str, aggregate: str, size: int, check: Queries) -> Workload:
+    """An aggregate that needs all of a window's values, at an overlap of `size`. Its check is slow, so rows are few."""
+    setup, query = split(script("kinds-holistic"))
+    query = query.replace("count(DISTINCT value)", aggregate).replace("100 seconds", f"{size} seconds")
+    return Workload(
+        f"kinds/{name}-{size}",
+        f"{setup}{query};\n",
+        4_000_000,
+        check,
+        peers_race=False,
+        against=f"kinds/{name}-1" if size > 1 else None,
+    )
+
+
 def sm(size: int) -> Workload:
     workload = variant(f"sm/{size}", "sm", "1023", str(size - 1), 68_000_000, queries.sm(size))
     return replace(workload, peer_threads=1, against="sm/1024" if size > 1 << 20 else None)
@@ -179,6 +193,11 @@ WORKLOADS = {
         from_file("lrb-tolls", 36_000_000, queries.tolls()),
         *streambox(),
         *kinds(),
+        *(holistic("distinct", "count(DISTINCT value)", size, queries.sliding_distinct(size)) for size in (1, 100)),
+        *(
+            holistic("percentile", "quantile_cont(value, 0.99)", size, queries.sliding_percentile(size))
+            for size in (1, 100)
+        ),
         *map(sm, [1, 32, 1024, 32_768, 4_194_304]),
         *map(sm_windows, [1, 10, 100]),
         *hop_sizes(),
