@@ -3,6 +3,7 @@
 import fcntl
 import os
 import random
+import resource
 import select
 import signal
 import socket
@@ -13,6 +14,7 @@ import time
 import urllib.request
 from collections import deque
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 
 import pytest
 from conftest import BINARY, Live, Server
@@ -244,15 +246,19 @@ def test_the_others_stop_when_one_is_lost(cluster, growing, victim, fate):
     assert f"node {victim} ({cluster.addresses[victim]})" in said[0]
 
 
+def use_s3(s3, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(params=["folder", "s3"])
 def state(request, monkeypatch):
     if request.param == "folder":
         return "--state=state"
     s3 = request.getfixturevalue("s3")
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in s3.env.items():
-        monkeypatch.setenv(name, value)
+    use_s3(s3, monkeypatch)
     return f"--state={s3.url(unique('state'))}"
 
 
@@ -303,6 +309,149 @@ def test_a_state_folder_that_is_not_shared_is_refused(cluster, growing, write):
     cluster.plan(2)
     first, _ = (cluster.node(node, "run", "-c", COPYING, f"--state=state-{node}", OFTEN) for node in (0, 1))
     assert "give every node the same folder" in first.finish(status=1)[1]
+
+
+TOTALS = "SELECT k, count(*) AS n, sum(v) AS total FROM e GROUP BY k"
+
+
+def parts_in(folder):
+    """The rows of each part of a folder of CSV, which must have no hidden file."""
+    assert not list(folder.rglob(".*"))
+    return [part.read_text().splitlines()[1:] for part in sorted(folder.rglob("part-*"))]
+
+
+def keys_of(part):
+    return {line.split(",")[1] for line in part}
+
+
+@pytest.mark.parametrize("arguments", [["--threads=1"], ["--threads=2"], ["--state=state"]])
+def test_each_process_writes_the_parts_of_its_own_keys(tailrace, cluster, files, arguments):
+    cluster.run(f"{EVENTS.format('')} COPY ({WINDOWS}) TO 'out/'", "--set=checkpoint_interval=1 hour", *arguments)
+    parts = parts_in(tailrace.folder / "out")
+    assert sorted(chain(*parts)) == sorted(tailrace.lines(EVENTS.format("") + WINDOWS))
+    # One process would have written one part. Here each has the keys that its workers own.
+    assert len(parts) == 3 and sum(len(keys_of(part)) for part in parts) == 50
+    assert all(part == sorted(part, key=lambda line: line.split(",")[0]) for part in parts)
+
+
+def test_rows_that_followers_write_do_not_cross_to_node_0(cluster):
+    sql = """CREATE TABLE g (id BIGINT) WITH (connector = 'generator', 'number-of-rows' = 200000,
+            'fields.id.kind' = 'sequence');
+        COPY (SELECT id, repeat('x', 200) || count(*) AS wide FROM g GROUP BY id) TO 'out/' (FORMAT parquet);
+        SELECT count(*), count(DISTINCT id), min(length(wide)),
+            (SELECT max(sent_bytes) < 8000000 FROM system.nodes WHERE node > 0) FROM 'out/*.parquet'"""
+    # Each follower has more than 13 MB of results, which is also more than its lane holds.
+    assert cluster.run(sql, "--threads=1")[0] == ["200000,200000,201,true"]
+
+
+@pytest.mark.parametrize("clause", ["ORDER BY k", "LIMIT 40", "OFFSET 10"])
+def test_node_0_writes_a_result_that_is_sorted_or_limited(tailrace, cluster, files, clause):
+    cluster.run(f"{EVENTS.format('')} COPY ({TOTALS} {clause}) TO 'out/'")
+    assert parts_in(tailrace.folder / "out") == [tailrace.lines(f"{EVENTS.format('')} {TOTALS} {clause}")]
+
+
+def test_the_parts_of_followers_overwrite_a_folder_and_an_empty_result_has_one_part(tailrace, cluster, files):
+    copy = EVENTS.format("") + "COPY ({}) TO 'out/' (OVERWRITE)"
+    for query, count in [(WINDOWS, 3), (TOTALS, 3), (f"{TOTALS} HAVING count(*) < 0", 1)]:
+        cluster.run(copy.format(query))
+        parts = parts_in(tailrace.folder / "out")
+        assert len(parts) == count and sorted(chain(*parts)) == sorted(tailrace.lines(EVENTS.format("") + query))
+
+
+def test_a_node_with_another_folder_sends_its_rows_through_node_0(tailrace, cluster, files, tmp_path):
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    (elsewhere / "in").symlink_to(tmp_path / "in")
+    (elsewhere / "twin").mkdir()
+    copies = "".join(f"COPY ({WINDOWS}) TO '{name}/';" for name in ("out", "twin"))
+    cluster.plan(3)
+    arguments = ["run", "-c", EVENTS.format("") + copies]
+    first, _, _ = (cluster.node(node, *arguments, cwd=elsewhere if node == 1 else tmp_path) for node in range(3))
+    errors = first.finish()[1]
+    assert errors.count("node 1 sends its rows through node 0") == 2 and "node 2 sends" not in errors
+    for name in ("out", "twin"):
+        parts = parts_in(tmp_path / name)
+        assert len(parts) == 2 and sorted(chain(*parts)) == sorted(tailrace.lines(EVENTS.format("") + WINDOWS))
+    assert not (elsewhere / "out").exists() and not list((elsewhere / "twin").iterdir())
+
+
+def test_each_process_writes_its_parts_to_s3(tailrace, cluster, files, s3, monkeypatch):
+    use_s3(s3, monkeypatch)
+    folder = unique("parts")
+    cluster.run(f"{EVENTS.format('')} COPY ({WINDOWS}) TO '{s3.url(folder)}/'")
+    keys = s3.list(folder)
+    assert len(keys) == 3 and all(key.startswith(f"{folder}/part-") for key in keys)
+    lines = [line for key in keys for line in s3.get(key).decode().splitlines()[1:]]
+    assert sorted(lines) == sorted(tailrace.lines(EVENTS.format("") + WINDOWS))
+
+
+def test_a_copy_that_fails_leaves_no_part_of_any_node(tailrace, cluster, files, write):
+    write("in/b.csv", "soon,1,1\n")
+    sql = f"{EVENTS.format('')} COPY ({WINDOWS}) TO 'out/'"
+    assert 'column "ts"' in cluster.run(sql, "--set=batch_rows=100", status=1)[1]
+    assert not list((tailrace.folder / "out").iterdir())
+
+
+def test_a_follower_that_cannot_write_its_part_fails_the_statement(tailrace, cluster, files):
+    def allow_only_small_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    cluster.plan(2)
+    arguments = ["run", "-c", f"{EVENTS.format('')} COPY ({WINDOWS}) TO 'out/'"]
+    first, _ = cluster.node(0, *arguments), cluster.node(1, *arguments, preexec_fn=allow_only_small_files)
+    errors = first.finish(status=1)[1]
+    assert "cannot write out/" in errors and "on node 1" in errors
+    assert not list((tailrace.folder / "out").iterdir())
+
+
+def test_a_client_is_told_the_rows_that_all_nodes_have_written(tailrace, cluster, files):
+    first, _ = cluster.serve("--allow=.")
+    with first.connect() as db:
+        db.execute(EVENTS.format(""))
+        db.execute("CREATE TABLE o (k INT, n BIGINT, total BIGINT) WITH (path = 'out/', format = 'csv')")
+        assert db.execute(f"INSERT INTO o {TOTALS}").rowcount == 50
+    parts = parts_in(tailrace.folder / "out")
+    assert len(parts) == 3 and len([*chain(*parts)]) == 50
+
+
+def add_keys(write, second):
+    """Adds a row for each of 50 keys to each of the three files that grow."""
+    for name in "abc":
+        write(f"in/{name}.csv", "".join(rows([second], k) for k in range(50)))
+
+
+def windows_of_keys(count):
+    return sorted(f"2026-01-01 00:00:{end}0,{k},3,3" for end in range(1, count + 1) for k in range(50))
+
+
+@pytest.mark.parametrize("arguments", [[], ["--state=state"]])
+def test_a_job_that_is_stopped_commits_the_parts_of_every_node(tailrace, cluster, growing, write, arguments):
+    first, *_ = cluster.start(COPYING, "--set=checkpoint_interval=1 hour", *arguments)
+    add_keys(write, 1)
+    add_keys(write, 11)
+    first.until(lambda: len(list((tailrace.folder / "out").glob(".part-*-*-0"))) == 2)
+    first.finish(signal.SIGTERM)
+    parts = parts_in(tailrace.folder / "out")
+    assert len(parts) == 3 and sorted(chain(*parts)) == windows_of_keys(1)
+
+
+def test_the_parts_of_followers_count_once_across_kills(tailrace, cluster, growing, write, state):
+    out = tailrace.folder / "out"
+    add_keys(write, 1)
+    # The first run takes no checkpoint after its start, so the parts that its followers have begun must be discarded.
+    processes = cluster.start(COPYING, state, "--set=checkpoint_interval=1 hour")
+    add_keys(write, 11)
+    processes[0].until(lambda: len(list(out.glob(".part-*-*-0"))) == 2)
+    for round_, (victim, count) in enumerate([(1, 2), (0, 3), (2, 1), (0, 3)], start=2):
+        processes[victim].kill()
+        for process in processes:
+            process.wait()
+        processes = cluster.start(COPYING, state, OFTEN, count=count)
+        add_keys(write, 10 * round_ + 1)
+        processes[0].until(lambda round_=round_: len(copied(tailrace)) >= 50 * round_)
+    processes[0].finish(signal.SIGTERM)
+    assert sorted(chain(*parts_in(out))) == windows_of_keys(5)
 
 
 def test_a_server_spreads_its_views_and_shows_its_nodes(cluster, growing):

@@ -17,8 +17,10 @@ mod s3;
 mod webhook;
 
 pub use self::api::{
-    Declaration, Destination, Metadata, Moment, Options, Prepared, Resumable, Roles, Saved, Sink, WriteMode, Writing,
+    Declaration, Destination, Metadata, Moment, Offer, Options, Prepared, Resumable, Roles, Saved, Sink, WriteMode,
+    Writing,
 };
+pub use self::filesystem::open_part_writer;
 pub use self::formats::text::CopyReader;
 pub use self::formats::write::print::{Format, Printer};
 pub use self::io::stdin::IS_SIGNALLED;

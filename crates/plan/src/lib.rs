@@ -8,6 +8,7 @@ pub mod job;
 pub mod logical;
 mod operators;
 pub mod settings;
+pub mod sink;
 pub mod source;
 pub mod view;
 pub mod window;

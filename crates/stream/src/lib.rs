@@ -32,5 +32,6 @@ pub use execution::{Execution, Options, PreparedJob};
 pub use operators::top_n::rank::Ranker;
 pub use report::Report;
 pub use results::{Checkpoint, Event, Results};
+pub use sink::delegation::{Handovers, SinkOffer};
 pub use tailrace_jit::{LookupTable, build_lookup_table};
 pub use tailrace_kernels::{Simd, Topology};

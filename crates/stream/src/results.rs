@@ -15,6 +15,7 @@ use crate::exchange::peers::Peers;
 use crate::execution::{Execution, Options, PreparedJob};
 use crate::progress::FIRST_POSITION;
 use crate::report::Report;
+use crate::sink::delegation::{Delegates, Handovers, SinkOffer};
 use crate::sink::finisher::OutputFinisher;
 use crate::sink::merge::merge;
 use crate::sink::queue::Delivery;
@@ -38,6 +39,8 @@ pub struct Checkpoint {
     /// The job, which must live on to receive the followers' responses while the checkpoint is written.
     execution: Arc<Execution>,
     snapshot: JobSnapshot,
+    /// The rows before the checkpoint that followers have written. They must be committed with it.
+    pub handovers: Handovers,
 }
 
 impl Checkpoint {
@@ -56,6 +59,7 @@ impl Checkpoint {
 pub struct Results {
     execution: Arc<Execution>,
     finishers: Vec<OutputFinisher>,
+    delegates: Delegates,
     ready: VecDeque<(usize, RecordBatch)>,
     stopped: bool,
     ended: bool,
@@ -70,6 +74,7 @@ impl Results {
         report: Arc<Report>,
         peers: Arc<Peers>,
     ) -> Result<Results> {
+        let delegates = Delegates::new(peers.clone());
         let (execution, outputs) = Execution::assemble(job, origin, None, options, report, peers)?;
         let segments = execution.options.segments();
         let mut finishers = vec![];
@@ -80,7 +85,7 @@ impl Results {
                 restore_output(step, segments, finisher)?;
             }
         }
-        Ok(Results { execution, finishers, ready: VecDeque::new(), stopped: false, ended: false })
+        Ok(Results { execution, finishers, delegates, ready: VecDeque::new(), stopped: false, ended: false })
     }
 
     /// Returns the execution, which each worker must build.
@@ -96,6 +101,22 @@ impl Results {
     /// Returns the plan of an output.
     pub fn output(&self, output: usize) -> &tailrace_plan::job::Output {
         &self.finishers[output].output
+    }
+
+    /// Returns true if followers have rows of an output that they could write themselves, in any order.
+    pub fn is_divisible(&self, output: usize) -> bool {
+        self.finishers[output].is_divisible
+    }
+
+    /// Offers sinks to the followers, and waits for their answers. A job with [`Options::has_sinks`] needs one such
+    /// call, even with no offers, before its results are read.
+    pub fn offer(&mut self, offers: &[SinkOffer]) -> Result<()> {
+        self.delegates.offer(offers, &self.execution.results)
+    }
+
+    /// Returns the rows that followers have written since the last checkpoint. No event may be read after this.
+    pub fn last_handovers(&mut self) -> Result<Handovers> {
+        self.delegates.collect(&mut self.finishers)
     }
 
     /// Returns true if [`Results::next`] can return rows without waiting.
@@ -152,8 +173,9 @@ impl Results {
     fn collect_checkpoint(&mut self) -> Result<Checkpoint> {
         let execution = self.execution.clone();
         let cut = execution.cut.take().ok_or_else(|| Error::internal("a barrier has no cut"))?;
+        let handovers = self.delegates.collect(&mut self.finishers)?;
         let snapshot = execution.checkpoints.collect(cut, execution.counters.end_cut(), &mut self.finishers)?;
-        Ok(Checkpoint { execution, snapshot })
+        Ok(Checkpoint { execution, snapshot, handovers })
     }
 
     /// Returns the checkpoint that the job started from.
@@ -193,5 +215,6 @@ impl Results {
 impl Drop for Results {
     fn drop(&mut self) {
         self.execution.fail(FIRST_POSITION, Error::interrupted());
+        self.delegates.close();
     }
 }

@@ -19,7 +19,7 @@ pub use self::connector::{Connector, Destination, Readable};
 pub use self::description::Description;
 pub use self::names::{find_field, find_name, same_name};
 pub use self::options::{Metadata, Options, Roles, is_s3_url};
-pub use self::sink::{Moment, Prepared, Resumable, Saved, Sink, WriteMode, Writing, random_number};
+pub use self::sink::{Moment, Offer, Prepared, Resumable, Saved, Sink, WriteMode, Writing, random_number};
 
 /// What a connector is told about a table.
 #[derive(Clone)]

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result};
+use tailrace_plan::sink::Handover;
 use tailrace_plan::source::Notify;
 
 use crate::api::{Options, Roles};
@@ -99,6 +100,14 @@ pub struct Prepared {
     pub commit: Phase,
 }
 
+/// A sink's offer to let the followers of a cluster write parts of their own.
+pub struct Offer {
+    /// What a follower gives to [`open_part_writer`](crate::open_part_writer).
+    pub description: Vec<u8>,
+    /// Runs after every follower has answered, and removes what they have recognised the target by.
+    pub withdraw: Phase,
+}
+
 /// A target that is being written. Rows that are not committed when the sink is dropped never will be.
 pub trait Sink: Send {
     /// Adds rows.
@@ -122,6 +131,17 @@ pub trait Sink: Send {
     /// Returns true if the sink can commit before its last row.
     fn can_pause(&self) -> bool {
         true
+    }
+
+    /// Returns an offer to followers, if the target can be written in parts. It is called at most once, before any row
+    /// is written and after the job's first checkpoint, so that a later run can remove what the followers leave.
+    fn offer(&mut self) -> Result<Option<Offer>> {
+        Ok(None)
+    }
+
+    /// Adds a follower's parts to the next commit.
+    fn adopt(&mut self, _: Handover) -> Result<()> {
+        Err(Error::internal("a sink that has made no offer is given parts"))
     }
 
     /// Begins to commit the rows so far. It is not called until the previous commit has ended.

@@ -9,6 +9,7 @@ mod tests;
 use arrow::datatypes::Fields;
 use tailrace_common::{Error, Result};
 
+pub use self::sink::open_part_writer;
 use crate::api::{Connector, Declaration, Destination, Options, Readable, Sink, Writing};
 use crate::io::listing;
 

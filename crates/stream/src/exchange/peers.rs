@@ -32,6 +32,7 @@ pub enum Topic {
     Counters,
     Exchange,
     Checkpoint,
+    Delegation,
 }
 
 impl Topic {

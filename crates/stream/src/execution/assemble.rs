@@ -1,8 +1,8 @@
 //! Builds the parts of an [`Execution`] from a job's plan, and opens its inputs.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use tailrace_common::{Error, Result};
 use tailrace_exec::adaptive::CompileContext;
@@ -185,6 +185,7 @@ impl Execution {
             input_pipelines,
             operator_pipelines,
             pipeline_context: Arc::new(pipeline_context),
+            delegate: OnceLock::new(),
             peers,
         };
         Ok((Arc::new(execution), job.outputs))

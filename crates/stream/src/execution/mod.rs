@@ -3,8 +3,8 @@
 mod assemble;
 mod dataflow;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tailrace_common::tasks::TaskPool;
@@ -14,6 +14,7 @@ use tailrace_common::panics::catch_panic;
 use tailrace_jit::LookupTable;
 use tailrace_plan::job::Job;
 use tailrace_plan::settings::Settings;
+use tailrace_plan::sink::OpenPartWriter;
 use tailrace_plan::source::{Notify, Table};
 use tailrace_storage::Segments;
 
@@ -24,6 +25,8 @@ use crate::pipeline::{Pipeline, PipelineContext};
 use crate::progress::{FIRST_POSITION, Position};
 use crate::report::Report;
 use crate::sink::counters::Counters;
+use crate::sink::delegation::Delegate;
+use crate::sink::finisher::OutputFinisher;
 use crate::sink::queue::ResultQueue;
 use crate::source::cut::PendingCut;
 use crate::source::scan::ScanContext;
@@ -45,6 +48,9 @@ pub struct Options {
     pub notify: Notify,
     /// Whether a source may fail the job if its reader is slow, instead of waiting for it.
     pub may_be_cut_off: bool,
+    /// Whether the results go to sinks. Followers then make none until the reader has called
+    /// [`Results::offer`](crate::Results::offer).
+    pub has_sinks: bool,
     /// Where the job's checkpoints go, if they are to hold its state.
     pub durability: Option<Durability>,
 }
@@ -84,6 +90,8 @@ pub struct Execution {
     input_pipelines: Vec<(usize, Arc<Pipeline>)>,
     operator_pipelines: Vec<Arc<Pipeline>>,
     pipeline_context: Arc<PipelineContext>,
+    /// On a follower of a job with sinks, what writes its own parts.
+    delegate: OnceLock<Delegate>,
     peers: Arc<Peers>,
 }
 
@@ -101,10 +109,25 @@ impl Execution {
         options: Options,
         report: Arc<Report>,
         peers: Arc<Peers>,
+        open_part_writer: OpenPartWriter,
     ) -> Result<Arc<Execution>> {
         let (origin, assignments): (String, _) = wire::unpack(start_state)?;
         let origin = serde_json::from_str(&origin).map_err(Error::internal)?;
-        Ok(Execution::assemble(job, origin, Some(assignments), options, report, peers)?.0)
+        let (execution, outputs) = Execution::assemble(job, origin, Some(assignments), options, report, peers)?;
+        if execution.options.has_sinks {
+            let Options { budget, pool, .. } = &execution.options;
+            let finisher = |output| OutputFinisher::new(output, budget, pool, execution.simd, false);
+            let delegate = Delegate::start(
+                open_part_writer,
+                outputs.into_iter().map(finisher).collect(),
+                pool.clone(),
+                execution.results.clone(),
+                execution.counters.clone(),
+                execution.peers.clone(),
+            )?;
+            execution.delegate.get_or_init(|| delegate);
+        }
+        Ok(execution)
     }
 
     /// Handles a control message from another process. It never waits for a worker or for the disk.
@@ -125,6 +148,10 @@ impl Execution {
             Topic::Exchange => self.pipeline_context.flow_control.receive(JobMessage::unpack(bytes)?),
             Topic::Checkpoint => {
                 self.checkpoints.receive(from, JobMessage::unpack(bytes)?, self.options.segments().cloned())
+            }
+            Topic::Delegation => {
+                let delegate = self.delegate.get().ok_or_else(|| Error::internal("a job has no sinks"))?;
+                delegate.receive(JobMessage::unpack(bytes)?)
             }
         }
         Ok(())

@@ -24,6 +24,9 @@ use crate::state::portable::StatePart;
 /// Applies the last steps to the rows of one output.
 pub struct OutputFinisher {
     pub output: Output,
+    /// Whether each process of a cluster has rows that it could finish by itself. That is not so for input that ends
+    /// and keeps its order, since the leader reads all of it.
+    pub is_divisible: bool,
     schema: SchemaRef,
     /// The changes that wait for the end of their epoch, and the memory that consolidating them takes.
     changes: Vec<RecordBatch>,
@@ -52,7 +55,9 @@ impl OutputFinisher {
         let ties = ties.filter(|_| !output.in_input_order).map(|column| (column, options(false, false)));
         let consumer = budget.unpinned_consumer(&output.metrics);
         let journals = Arc::new(JournalGroup::new(&output.metrics, false, false));
+        let is_plain = !output.updates && output.order.is_empty() && output.limit.is_none() && output.offset == 0;
         OutputFinisher {
+            is_divisible: is_plain && (output.unbounded || !output.in_input_order),
             passed: 0,
             journal: (is_durable && !output.order.is_empty()).then(|| Journal::new(&journals, budget)),
             journals,

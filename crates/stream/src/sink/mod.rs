@@ -3,6 +3,7 @@
 pub mod batch;
 mod changes;
 pub mod counters;
+pub mod delegation;
 pub mod finisher;
 pub mod merge;
 pub mod queue;

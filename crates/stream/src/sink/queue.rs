@@ -6,11 +6,13 @@
 //! earlier ones. The queue is bounded, which is the back pressure on windows and on inputs.
 //!
 //! A follower's queue passes everything on to the leader's, and counts it until it hears that the reader has taken it.
+//! The exception is a lane that is [delegated](super::delegation): the follower has a reader of its own for that, and
+//! passes on only its frontier.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
@@ -50,10 +52,21 @@ impl JobMessage for QueueMessage {
     const TOPIC: Topic = Topic::Results;
 }
 
+/// Which process reads the rows of a lane.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReadBy {
+    ThisProcess,
+    /// This process is a follower, which sends the rows to the leader.
+    Leader,
+    /// This process is the leader, which never gets the rows.
+    Follower,
+}
+
 /// The rows of one pipeline on one worker.
 struct Lane {
     output: usize,
     process: usize,
+    read_by: ReadBy,
     results: VecDeque<ResultBatch>,
     /// How many rows of the first batch have been taken.
     taken: usize,
@@ -101,6 +114,7 @@ pub struct ResultQueue {
     bytes: AtomicUsize,
     slowest_epoch: AtomicU64,
     failed_epoch: AtomicU64,
+    is_held: AtomicBool,
 }
 
 impl ResultQueue {
@@ -113,10 +127,11 @@ impl ResultQueue {
         counters: Arc<Counters>,
         peers: Arc<Peers>,
     ) -> ResultQueue {
+        let read_by = if peers.is_follower() { ReadBy::Leader } else { ReadBy::ThisProcess };
         let lanes = lane_outputs.enumerate().map(|(lane, output)| {
             let process = lane / threads % peers.processes;
             let frontier = if peers.is_follower() && process != peers.process { END } else { FIRST_POSITION };
-            Lane { output, process, results: VecDeque::new(), taken: 0, bytes: 0, frontier }
+            Lane { output, process, read_by, results: VecDeque::new(), taken: 0, bytes: 0, frontier }
         });
         let state = QueueState {
             lanes: lanes.collect(),
@@ -139,12 +154,28 @@ impl ResultQueue {
             bytes,
             slowest_epoch,
             failed_epoch,
+            is_held: AtomicBool::new(false),
+        }
+    }
+
+    /// While the queue is held it has no room, so that this process makes no results.
+    pub fn set_held(&self, is_held: bool) {
+        self.is_held.store(is_held, SeqCst);
+        self.sleepers.wake();
+    }
+
+    /// Records that a follower reads its own lanes of some outputs. Those lanes must have had no rows.
+    pub fn delegate(&self, process: usize, outputs: &[usize]) {
+        let read_by = if process == self.peers.process { ReadBy::ThisProcess } else { ReadBy::Follower };
+        let mut state = self.state.lock();
+        for lane in state.lanes.iter_mut().filter(|lane| lane.process == process && outputs.contains(&lane.output)) {
+            lane.read_by = read_by;
         }
     }
 
     /// Returns true if inputs may be read for an epoch.
     pub fn has_room_for(&self, epoch: u64, is_under_pressure: bool) -> bool {
-        self.bytes.load(SeqCst) < MAX_BYTES && self.may_begin(epoch, is_under_pressure)
+        !self.is_held.load(SeqCst) && self.bytes.load(SeqCst) < MAX_BYTES && self.may_begin(epoch, is_under_pressure)
     }
 
     /// Returns true if few enough of the epochs before `epoch` are still in flight.
@@ -171,7 +202,7 @@ impl ResultQueue {
     }
 
     pub fn has_room_in(&self, lane: usize) -> bool {
-        self.state.lock().lanes[lane].bytes < MAX_LANE_BYTES
+        !self.is_held.load(SeqCst) && self.state.lock().lanes[lane].bytes < MAX_LANE_BYTES
     }
 
     /// Returns true if an epoch lacks rows, because the job failed or was cancelled in it or before it.
@@ -187,7 +218,7 @@ impl ResultQueue {
         let mut state = self.state.lock();
         self.bytes.fetch_add(result.bytes, SeqCst);
         state.lanes[lane].bytes += result.bytes;
-        if self.peers.is_follower() {
+        if state.lanes[lane].read_by == ReadBy::Leader {
             drop(state);
             let ResultBatch { epoch, sequence_numbers, batch, bytes } = result;
             let sequence_numbers = sequence_numbers.to_vec();
@@ -312,7 +343,7 @@ impl ResultQueue {
             }
         };
         self.bytes.fetch_sub(freed.iter().map(|(.., bytes)| bytes).sum(), SeqCst);
-        for of_process in freed.chunk_by(|a, b| a.0 == b.0).filter(|of_process| of_process[0].0 > 0) {
+        for of_process in freed.chunk_by(|a, b| a.0 == b.0).filter(|of_process| of_process[0].0 != self.peers.process) {
             let lanes = of_process.iter().map(|(_, lane, bytes)| (*lane, *bytes)).collect();
             self.peers.send_to(of_process[0].0, &QueueMessage::Freed(lanes));
         }
@@ -345,7 +376,7 @@ impl QueueState {
 
     /// Returns the position up to which an output has rows for the reader, and whether those end an epoch.
     fn due(&self, output: usize) -> Option<(Position, bool)> {
-        let lanes = || self.lanes.iter().filter(move |lane| lane.output == output);
+        let lanes = || self.lanes.iter().filter(move |lane| lane.output == output && lane.read_by != ReadBy::Follower);
         let frontier =
             lanes().map(|lane| lane.frontier).chain(self.failure.as_ref().map(|(position, _)| *position)).min()?;
         let first = lanes().filter_map(|lane| Some(lane.results.front()?.position(lane.taken))).min();

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use tailrace_cluster::{LeaderLinks, LinkMonitor, Mesh};
 use tailrace_common::wire::{self, Wire};
 use tailrace_common::{Error, Result};
+use tailrace_connectors::open_part_writer;
 use tailrace_exec::memory::{Memory, Meter, Size};
 use tailrace_plan::job::Job;
 use tailrace_plan::settings::Settings;
@@ -32,6 +33,7 @@ pub struct JobPackage {
     staged: Wire<Vec<Arc<Table>>>,
     settings: Settings,
     is_durable: bool,
+    has_sinks: bool,
 }
 
 struct Follower {
@@ -124,7 +126,7 @@ impl Follower {
     fn join(
         &self,
         number: u64,
-        JobPackage { job, lookups, staged, settings, is_durable }: JobPackage,
+        JobPackage { job, lookups, staged, settings, is_durable, has_sinks }: JobPackage,
         start_state: &[u8],
     ) -> Result<()> {
         let sender = self.sender.clone();
@@ -146,10 +148,12 @@ impl Follower {
             settings,
             notify: Arc::new(move |warning| notifier.notify(warning)),
             may_be_cut_off: false,
+            has_sinks,
             durability: self.segments.clone().filter(|_| is_durable).map(durable),
         };
         let prepared = PreparedJob { job, lookups, staged: staged.0 };
-        let execution = Execution::join(prepared, start_state, options, report.clone(), peers.clone())?;
+        let execution =
+            Execution::join(prepared, start_state, options, report.clone(), peers.clone(), open_part_writer)?;
         let mut jobs = self.jobs.lock();
         let running = Joined::Running { execution: execution.clone(), peers, report, _lookups: meter };
         if let Some(Joined::Early(early)) = jobs.insert(number, running) {

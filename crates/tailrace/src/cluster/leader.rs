@@ -133,8 +133,9 @@ impl Leader {
         staged: &[Arc<Table>],
         options: &Options,
     ) -> Result<PackedJob> {
-        let package =
-            wire::pack(&(job, lookups, Wire(staged.to_vec()), &options.settings, options.durability.is_some()))?;
+        let is_durable = options.durability.is_some();
+        let staged = Wire(staged.to_vec());
+        let package = wire::pack(&(job, lookups, staged, &options.settings, is_durable, options.has_sinks))?;
         let number = self.last_job.fetch_add(1, Relaxed);
         let guard = JobGuard(self.clone(), number);
         let send = move |to: usize, bytes: Vec<u8>| {

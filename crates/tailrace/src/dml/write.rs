@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_connectors::{Moment, Sink, Writing, open_sink};
 use tailrace_plan::node::Plan;
+use tailrace_stream::{Handovers, SinkOffer};
 
 use super::buffer::WriteBuffer;
 use super::target::{Target, TargetKind};
@@ -179,7 +180,7 @@ impl Writer {
     /// Starts the queries and opens their sinks. Returns `None` if an earlier run had finished but for the sinks' last
     /// commit, which this completes.
     fn open(
-        launcher: Launcher,
+        mut launcher: Launcher,
         plans: Vec<Plan>,
         targets: Vec<Target>,
         mut checkpoints: Option<CheckpointStore>,
@@ -187,6 +188,8 @@ impl Writer {
         let context = launcher.context.clone();
         let is_unbounded = plans.iter().any(Plan::is_unbounded);
         let is_durable = checkpoints.is_some();
+        let has_sinks = !targets.iter().all(is_stored);
+        launcher.has_sinks = has_sinks;
         if let Some(checkpoints) = checkpoints.as_mut().filter(|checkpoints| checkpoints.is_finished()) {
             open_sinks(&plans, &targets, Some(checkpoints), &context)?;
             return checkpoints.owner.forget(context.completion_edits()?).map(|()| None);
@@ -229,14 +232,42 @@ impl Writer {
             commit.edits.extend(edits);
             writer.coordinator.begin(writer.cursor.job(), commit, &writer.context)?;
         }
+        if has_sinks && writer.context.runtime.workers.leader.is_some() {
+            writer.offer_sinks()?;
+        }
         Ok(Some(writer))
+    }
+
+    /// Lets the followers write their own rows, for each sink and output that allow it.
+    fn offer_sinks(&mut self) -> Result<()> {
+        let Some(run) = self.cursor.job_mut() else { return Ok(()) };
+        let mut offers = vec![];
+        let mut withdrawals = vec![];
+        for (name, sink) in &mut self.sinks {
+            let is_offered = |output: &usize| {
+                let target = &self.targets[*output];
+                target.name == *name && !is_stored(target) && run.results.is_divisible(*output)
+            };
+            let outputs = Vec::from_iter((0..self.targets.len()).filter(is_offered));
+            if !outputs.is_empty()
+                && let Some(offer) = sink.offer()?
+            {
+                offers.push(SinkOffer { name: name.clone(), outputs, description: offer.description });
+                withdrawals.push(offer.withdraw);
+            }
+        }
+        run.results.offer(&offers)?;
+        withdrawals.into_iter().try_for_each(|withdraw| withdraw())
     }
 
     fn run(&mut self, transaction: Option<&mut Transaction>) -> Result<u64> {
         loop {
             match self.cursor.step_with(&mut self.coordinator)? {
                 Step::Rows(output, batch) => self.take(output, batch)?,
-                Step::Checkpoint(checkpoint) => {
+                Step::Checkpoint(mut checkpoint) => {
+                    if let Some(checkpoint) = &mut checkpoint {
+                        self.adopt(std::mem::take(&mut checkpoint.handovers))?;
+                    }
                     let commit = self.prepare(self.coordinator.moment())?;
                     self.coordinator.commit(checkpoint, commit)?
                 }
@@ -263,6 +294,10 @@ impl Writer {
             }
             _ => {}
         }
+        if let Some(run) = self.cursor.job_mut() {
+            let handovers = run.results.last_handovers()?;
+            self.adopt(handovers)?;
+        }
         self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
         let commit = self.prepare(Moment::End)?;
         self.coordinator.finish(commit, self.context.completion_edits()?)?;
@@ -288,6 +323,16 @@ impl Writer {
             if !self.is_durable && self.buffer.bytes > 0 {
                 self.count -= self.take_buffer().commit(None, vec![], &self.context)?;
             }
+        }
+        Ok(())
+    }
+
+    /// Counts the rows that followers have written, and adds their parts to the next commit.
+    fn adopt(&mut self, handovers: Handovers) -> Result<()> {
+        self.context.runtime.activity.rows_out.fetch_add(handovers.rows, Relaxed);
+        self.count += handovers.rows;
+        for (name, handover) in handovers.parts {
+            self.sinks.get_mut(&name).ok_or_else(|| Error::internal("some parts have no sink"))?.adopt(handover)?;
         }
         Ok(())
     }

@@ -77,6 +77,10 @@ impl Cursor {
         if let Cursor::Job(run) = self { Some(run) } else { None }
     }
 
+    pub fn job_mut(&mut self) -> Option<&mut RunningJob> {
+        if let Cursor::Job(run) = self { Some(run) } else { None }
+    }
+
     /// Passes every batch to `take`, with the index of its output. Fails if the query is interrupted.
     pub fn drain(&mut self, mut take: impl FnMut(usize, RecordBatch) -> Result<()>) -> Result<()> {
         loop {

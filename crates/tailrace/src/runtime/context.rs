@@ -132,6 +132,7 @@ impl StatementContext {
             settings: self.settings.clone(),
             notify: self.notify.clone(),
             may_be_cut_off: false,
+            has_sinks: false,
             durability: None,
         }
     }

@@ -79,7 +79,7 @@ impl RunningJob {
         let collect = |job: Job, mut meter: Meter| {
             let fields = job.outputs[0].fields.clone();
             let mut batches = vec![];
-            let options = Options { durability: None, ..options.clone() };
+            let options = Options { durability: None, has_sinks: false, ..options.clone() };
             RunningJob::launch(job, &options, context)?.drain(|_, batch| {
                 let bytes = batch.columns().iter().map(|column| column_bytes(column)).sum();
                 batches.push(batch);

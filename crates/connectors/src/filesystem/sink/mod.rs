@@ -2,6 +2,7 @@
 
 mod disk;
 mod parts;
+mod shared;
 mod single;
 mod spool;
 mod staging;
@@ -10,7 +11,8 @@ use std::path::Path;
 
 use tailrace_common::{Error, Result};
 
-use self::parts::PartsSink;
+use self::shared::SharedPartsSink;
+pub use self::shared::open_part_writer;
 use self::single::SingleFileSink;
 use crate::api::{Sink, WriteMode, Writing};
 use crate::formats::FileFormat;
@@ -113,7 +115,7 @@ pub fn open_files(writing: Writing) -> Result<Box<dyn Sink>> {
     let is_partitioned = !options.roles.partitions.is_empty();
     let may_be_folder = is_partitioned && extensions(Path::new(path)).0.is_empty() && !Path::new(path).exists();
     if path.ends_with('/') || Path::new(path).is_dir() || may_be_folder {
-        return Ok(Box::new(PartsSink::open(path, writing, existing)?));
+        return Ok(Box::new(SharedPartsSink::open(path, writing, existing)?));
     }
     let rolling = [FILE_SIZE, ROLLOVER_INTERVAL].into_iter().filter(|name| options.get(name).is_some());
     for option in

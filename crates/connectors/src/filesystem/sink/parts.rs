@@ -70,7 +70,7 @@ struct OpenPart {
 }
 
 pub struct PartsSink {
-    staging: Arc<StagingDirectory>,
+    pub staging: Arc<StagingDirectory>,
     style: Style,
     /// The positions and names of the partition columns. `stored` has the positions of the other columns.
     partitions: Vec<(usize, String)>,
@@ -87,11 +87,12 @@ pub struct PartsSink {
     overwrites: Option<Overwrite>,
     is_unbounded: bool,
     /// True if hidden parts stay when the sink is dropped.
-    is_kept: bool,
+    pub is_kept: bool,
 }
 
 impl PartsSink {
-    pub fn open(path: &str, writing: Writing, existing: Existing) -> Result<PartsSink> {
+    /// Checks the options, and returns a sink that has not touched its folder. Its hidden names have `id` in them.
+    pub fn new(path: &str, writing: &Writing, id: &str, existing: Existing) -> Result<PartsSink> {
         let options = writing.options;
         let fields = writing.schema.fields();
         let named = |column: usize| (column, escape(fields[column].name().as_bytes()));
@@ -101,17 +102,17 @@ impl PartsSink {
         if stored.is_empty() {
             return Err(Error::query("PARTITIONED BY leaves no column for the files").hint("leave one out of it"));
         }
-        let style = Style::new(&writing, path, true, writing.schema.project(&stored)?.into())?;
-        check_style(&writing, &style)?;
+        let style = Style::new(writing, path, true, writing.schema.project(&stored)?.into())?;
+        check_style(writing, &style)?;
         let parse = |text: &str| size::parse_bytes(text).filter(|bytes| *bytes > 0);
         let most_bytes = options.parsed(FILE_SIZE, "write an amount like '128MB'", parse)?;
         let mut lifetime = options.duration(ROLLOVER_INTERVAL)?;
         if lifetime.take_if(|_| options.is_remote() && writing.resumable.is_some()).is_some() {
             let cure = "each checkpoint must put its parts on S3, so set checkpoint_interval in its place";
-            refuse(&writing, &format!("the option '{ROLLOVER_INTERVAL}'"), "a folder on S3 under --state", cure)?;
+            refuse(writing, &format!("the option '{ROLLOVER_INTERVAL}'"), "a folder on S3 under --state", cure)?;
         }
-        let staging = Arc::new(StagingDirectory::open(options, path, &writing.id(), style.format.extension())?);
-        let mut parts = PartsSink {
+        let staging = Arc::new(StagingDirectory::locate(options, path, id, style.format.extension())?);
+        Ok(PartsSink {
             lifetime: lifetime.unwrap_or_default(),
             most_bytes: most_bytes.unwrap_or(128 << 20),
             is_kept: writing.resumable.is_some(),
@@ -129,7 +130,13 @@ impl PartsSink {
             style,
             partitions,
             stored,
-        };
+        })
+    }
+
+    /// Returns a sink whose folder is ready for rows. If the job resumes, this completes its checkpoint's commit.
+    pub fn open(path: &str, writing: &Writing, id: &str, existing: Existing) -> Result<PartsSink> {
+        let mut parts = PartsSink::new(path, writing, id, existing)?;
+        parts.staging.create().map_err(|error| unwritable(path, error))?;
         match writing.saved::<PartsCheckpoint>()? {
             Some(mut state) => {
                 if let Some(last) = parts.staging.last_uploaded().map_err(|error| unwritable(path, error))?
@@ -172,7 +179,7 @@ impl PartsSink {
     fn resume(&mut self, state: PartsCheckpoint) -> io::Result<()> {
         state.commit(&self.staging)?;
         self.staging.clear(&Vec::from_iter(state.open.iter().map(|(part, _)| part.number)))?;
-        for (Part { number, folder }, bytes) in state.open {
+        for (Part { number, folder, .. }, bytes) in state.open {
             cut_back(&self.staging.file(number), bytes)?;
             let is_spool = state.is_spooled;
             self.open
@@ -184,15 +191,31 @@ impl PartsSink {
         Ok(())
     }
 
+    /// Returns true if a part may stay open through commits.
+    pub fn keeps_parts_open(&self) -> bool {
+        !self.lifetime.is_zero()
+    }
+
+    /// Takes a finished part that another process has staged under `name`. That process must secure it.
+    pub fn add_staged(&mut self, name: String, folder: String) {
+        self.finished.push(Part { number: self.next, folder, staged_as: Some(name) });
+        self.next += 1;
+    }
+
+    /// Finishes every part, and returns them for another sink to commit.
+    pub fn finish_all(&mut self) -> io::Result<Vec<Part>> {
+        Ok(self.roll(Moment::Stop)?.finished)
+    }
+
     /// Returns true if a new part is spooled, since it must outlast checkpoints in a format that cannot be added to.
     fn spools(&self) -> bool {
-        self.is_kept && !self.lifetime.is_zero() && !self.style.is_text()
+        self.is_kept && self.keeps_parts_open() && !self.style.is_text()
     }
 
     fn finish(&mut self, folder: &str) -> io::Result<()> {
         let Some((folder, open)) = self.open.remove_entry(folder) else { return Ok(()) };
         let number = if open.is_spool { self.next } else { open.number };
-        self.finished.push(Part { number, folder });
+        self.finished.push(Part { number, folder, staged_as: None });
         open.encoder.map(Encoder::finish).transpose()?;
         if open.is_spool {
             self.next += 1;
@@ -285,7 +308,7 @@ impl PartsSink {
         };
         for (folder, open) in self.open.iter_mut().filter(|_| self.is_kept) {
             open.encoder.take().map(Encoder::finish).transpose()?;
-            let part = Part { number: open.number, folder: folder.clone() };
+            let part = Part { number: open.number, folder: folder.clone(), staged_as: None };
             state.open.push((part, self.staging.file(open.number).metadata()?.len()));
         }
         Ok(state)
@@ -307,7 +330,7 @@ impl Sink for PartsSink {
     }
 
     fn is_due(&self) -> bool {
-        !self.lifetime.is_zero() && self.open.values().any(|open| self.is_old(open))
+        self.keeps_parts_open() && self.open.values().any(|open| self.is_old(open))
     }
 
     fn can_pause(&self) -> bool {
@@ -316,9 +339,8 @@ impl Sink for PartsSink {
 
     fn prepare(&mut self, moment: Moment) -> Result<Prepared> {
         let state = self.roll(moment).map_err(|error| unwritable(&self.staging.path, error))?;
-        let numbers = Vec::from_iter(
-            state.finished.iter().chain(state.open.iter().map(|(part, _)| part)).map(|part| part.number),
-        );
+        let parts = state.finished.iter().chain(state.open.iter().map(|(part, _)| part));
+        let numbers = Vec::from_iter(parts.filter(|part| part.staged_as.is_none()).map(|part| part.number));
         let first = self.staging.clone();
         let second = self.staging.clone();
         let value = json!(state);

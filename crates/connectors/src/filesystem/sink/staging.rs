@@ -2,6 +2,7 @@
 //! renamed.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -27,6 +28,9 @@ pub fn is_part(path: &str) -> bool {
 pub struct Part {
     pub number: u64,
     pub folder: String,
+    /// The part's hidden name, if a follower has written it. The sink's own parts are named by their numbers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staged_as: Option<String>,
 }
 
 pub struct StagingDirectory {
@@ -41,30 +45,71 @@ pub struct StagingDirectory {
 }
 
 impl StagingDirectory {
-    pub fn open(options: &Options, path: &str, id: &str, extension: &'static str) -> Result<StagingDirectory> {
+    /// Returns the staging directory of a path, and does not touch that.
+    pub fn locate(options: &Options, path: &str, id: &str, extension: &'static str) -> Result<StagingDirectory> {
         let failure = |error| unwritable(path, error);
         let path = format!("{}/", path.trim_end_matches('/'));
         let remote = match options.is_remote().then(|| s3::open(options, &path)).transpose()? {
             Some((bucket, key)) => Some((bucket, key, TempDir::new().map_err(failure)?)),
-            None => create_folders(Path::new(&path))
-                .and_then(|()| tempfile::tempfile_in(&path))
-                .map(|_| None)
-                .map_err(failure)?,
+            None => None,
         };
         Ok(StagingDirectory { path, prefix: format!(".part-{id}-"), extension, remote, taken: Mutex::default() })
+    }
+
+    /// Makes a local folder unless it is there, and fails if no file can be made in it.
+    pub fn create(&self) -> io::Result<()> {
+        if self.is_remote() {
+            return Ok(());
+        }
+        create_folders(Path::new(&self.path))?;
+        tempfile::tempfile_in(&self.path).map(drop)
     }
 
     pub fn is_remote(&self) -> bool {
         self.remote.is_some()
     }
 
-    fn hidden(&self, number: u64) -> String {
-        format!("{}{number}", self.prefix)
+    /// Returns one of the sink's hidden names. That of a part ends in its number.
+    pub fn hidden(&self, ending: impl Display) -> String {
+        format!("{}{ending}", self.prefix)
+    }
+
+    /// Returns the hidden name of a part, whichever process has written it.
+    pub fn name_of(&self, part: &Part) -> String {
+        part.staged_as.clone().unwrap_or_else(|| self.hidden(part.number))
     }
 
     /// Returns the file that a part is written to.
     pub fn file(&self, number: u64) -> PathBuf {
-        self.remote.as_ref().map_or(Path::new(&self.path), |(.., local)| local.path()).join(self.hidden(number))
+        self.local(&self.hidden(number))
+    }
+
+    fn local(&self, name: &str) -> PathBuf {
+        self.remote.as_ref().map_or(Path::new(&self.path), |(.., local)| local.path()).join(name)
+    }
+
+    /// Returns true if the folder has a file with a hidden name.
+    pub fn has(&self, name: &str) -> io::Result<bool> {
+        match &self.remote {
+            Some((bucket, key, _)) => Ok(bucket.find(&format!("{key}{name}"))?.is_some()),
+            None => self.local(name).try_exists(),
+        }
+    }
+
+    /// Puts an empty file in the folder, under a hidden name.
+    pub fn touch(&self, name: &str) -> io::Result<()> {
+        match &self.remote {
+            Some((bucket, key, _)) => bucket.upload(&tempfile::tempfile()?, &format!("{key}{name}")),
+            None => File::create(self.local(name)).map(drop),
+        }
+    }
+
+    /// Removes the file with a hidden name from the folder.
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        match &self.remote {
+            Some((bucket, key, _)) => bucket.remove(&format!("{key}{name}")),
+            None => fs::remove_file(self.local(name)),
+        }
     }
 
     /// Makes sure that hidden parts will be there after a crash.
@@ -118,13 +163,7 @@ impl StagingDirectory {
     /// Removes the parts that the folder has, and perhaps those of its partitions, to make room for `successors`.
     /// Once the first of those has its name, this has been done, and is not done again.
     pub fn remove_parts(&self, successors: &[Part], in_partitions: bool) -> io::Result<()> {
-        let is_hidden = |part: &Part| match &self.remote {
-            Some((bucket, key, _)) => {
-                bucket.find(&format!("{key}{}", self.hidden(part.number))).map(|found| found.is_some())
-            }
-            None => self.file(part.number).try_exists(),
-        };
-        if !successors.first().map_or(Ok(true), is_hidden)? {
+        if !successors.first().map_or(Ok(true), |part| self.has(&self.name_of(part)))? {
             return Ok(());
         }
         let mut folders = BTreeSet::new();
@@ -153,8 +192,9 @@ impl StagingDirectory {
                 continue;
             };
             let name = format!("{key}{}{}{:06}.{}", part.folder, &self.prefix[1..], part.number, self.extension);
-            match bucket.rename(&format!("{key}{}", self.hidden(part.number)), &name) {
-                Err(_) if bucket.find(&format!("{key}{}", self.hidden(part.number)))?.is_none() => {}
+            let hidden = self.name_of(part);
+            match bucket.rename(&format!("{key}{hidden}"), &name) {
+                Err(_) if !self.has(&hidden)? => {}
                 renamed => renamed?,
             }
         }
@@ -163,11 +203,12 @@ impl StagingDirectory {
 
     fn rename(&self, part: &Part, folder: &Path) -> io::Result<()> {
         const MOST_FOLDERS: usize = 1 << 12;
-        if !self.file(part.number).exists() {
+        let file = self.local(&self.name_of(part));
+        if !file.exists() {
             return Ok(());
         }
         fs::create_dir_all(folder)?;
-        let mut hidden = TempPath::try_from_path(self.file(part.number))?;
+        let mut hidden = TempPath::try_from_path(file)?;
         let mut taken = self.taken.lock();
         hidden.disable_cleanup(true);
         if taken.len() > MOST_FOLDERS {
@@ -184,12 +225,11 @@ impl StagingDirectory {
         }
     }
 
-    /// Removes the sink's hidden parts, except for those that are `kept`.
+    /// Removes the hidden files of the sink and of its followers, except for its own parts that are `kept`.
     pub fn clear(&self, kept: &[u64]) -> io::Result<()> {
         let is_stale = |name: &str| {
-            name.strip_prefix(&self.prefix)
-                .and_then(|number| number.parse().ok())
-                .is_some_and(|number| !kept.contains(&number))
+            let ending = name.strip_prefix(&self.prefix);
+            ending.is_some_and(|ending| !ending.parse::<u64>().is_ok_and(|number| kept.contains(&number)))
         };
         if let Some((bucket, key, _)) = &self.remote {
             let mut stale =

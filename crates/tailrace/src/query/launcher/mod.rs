@@ -34,6 +34,8 @@ pub struct Launcher<'a> {
     stale: Vec<(u64, Plan)>,
     /// If a client reads the result, this has the status of each table and view that the query reads.
     pub client: Option<Vec<Arc<EntryStatus>>>,
+    /// Whether the results go to sinks, which the caller must then offer to the followers.
+    pub has_sinks: bool,
     /// The views that the plan reads while it runs.
     pub held: Vec<MaintainedView>,
     /// For `EXPLAIN`, this collects the lines that describe what would be built, and nothing runs.
@@ -47,7 +49,8 @@ fn stored_id(plan: &Plan) -> Option<u64> {
 impl<'a> Launcher<'a> {
     /// Returns a launcher whose queries see only committed rows.
     pub fn new(context: &'a StatementContext) -> Launcher<'a> {
-        Launcher { context, uncommitted: Uncommitted::new(), stale: vec![], client: None, held: vec![], lines: None }
+        let uncommitted = Uncommitted::new();
+        Launcher { context, uncommitted, stale: vec![], client: None, has_sinks: false, held: vec![], lines: None }
     }
 
     /// Returns a launcher whose queries see the uncommitted writes of `transaction`, if one is open.
@@ -103,6 +106,7 @@ impl<'a> Launcher<'a> {
         let job = plan_job(bound, durability.is_some(), self.context)?;
         let options = tailrace_stream::Options {
             may_be_cut_off: self.client.is_some(),
+            has_sinks: self.has_sinks,
             durability,
             ..self.context.job_options()
         };
