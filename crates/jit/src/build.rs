@@ -132,7 +132,7 @@ fn hashed_index(
     for keys in pieces.clone() {
         numbers.extend(table.by_hash(&keys, keys[0].len())?);
         // Few keys fit the cache, and would not be worth an entry for each row.
-        if rows >= MIN_PARALLEL_ROWS && table.bound() >= SAMPLED_ROWS.max(numbers.len() / 3) {
+        if rows >= MIN_PARALLEL_ROWS && table.bound() >= SAMPLED_ROWS.max(numbers.len() / 3).max(rows / 16) {
             let keys = index_batches(&code, pieces.collect(), pool)?;
             *key_texts = keys.texts;
             return Ok((KeyIndex::Hashed(EntryStore::new(keys.table), shape), keys.numbers, rows));

@@ -1,4 +1,4 @@
-//! Generates the probe of a [`LookupTable`].
+//! Generates the probe of a [`LookupTable`](crate::lookup::LookupTable).
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::I64;
@@ -9,7 +9,7 @@ use super::hash::{HashTableAddresses, Search};
 use super::value::Val;
 use super::{Generator, MEMORY, SlotValue};
 use crate::column::ColumnLayout;
-use crate::lookup::{KeyIndex, LookupTable};
+use crate::lookup::KeyIndex;
 use crate::runtime::Axis;
 
 impl Generator<'_> {

@@ -133,7 +133,7 @@ mod tests {
             let batch = types::batch(vec![Arc::new(Int64Array::from(vec![id]))], 1).unwrap();
             vec![ResultBatch { epoch: 7, sequence_numbers: vec![0i64].into(), batch, bytes: 0 }]
         };
-        let merged = merge((0..5).map(lane).collect()).unwrap();
+        let merged = merge((0..5).map(lane).collect(), &TaskPool::default()).unwrap();
         assert_eq!(Vec::from_iter(merged.into_iter().flat_map(ids)), [0, 1, 2, 3, 4]);
     }
 
@@ -159,7 +159,7 @@ mod tests {
                 }
                 lanes.push(results);
             }
-            let mut merged = Vec::from_iter(merge(lanes).unwrap().into_iter().flat_map(ids).map(|id| id as usize));
+            let mut merged = Vec::from_iter(merge(lanes, &TaskPool::default()).unwrap().into_iter().flat_map(ids).map(|id| id as usize));
             assert!(merged.is_sorted_by_key(|id| plain[*id].0));
             merged.sort_by_key(|id| plain[*id].1);
             assert!(merged.into_iter().eq(0..plain.len()));

@@ -24,6 +24,8 @@ use crate::io::listing::{NULL_FOLDER, escape};
 
 /// When more parts than this would be open, the one that was begun first is finished.
 const MOST_OPEN_PARTS: usize = 128;
+/// When the open parts together hold more rows in memory than this, those that hold most write theirs out.
+const MOST_HELD_BYTES: usize = 256 << 20;
 
 #[derive(Default, Serialize, Deserialize)]
 struct PartsCheckpoint {
@@ -265,6 +267,17 @@ impl PartsSink {
         }
     }
 
+    fn limit_memory(&mut self) -> io::Result<()> {
+        let mut encoders = Vec::from_iter(self.open.values_mut().filter_map(|open| open.encoder.as_mut()));
+        encoders.sort_unstable_by_key(|encoder| encoder.memory_bytes());
+        let mut held: usize = encoders.iter().map(|encoder| encoder.memory_bytes()).sum();
+        while let Some(largest) = encoders.pop_if(|_| held > MOST_HELD_BYTES) {
+            held -= largest.memory_bytes();
+            largest.flush()?;
+        }
+        Ok(())
+    }
+
     /// Returns the rows of a batch that go to each partition folder.
     fn split(&self, batch: &RecordBatch) -> BTreeMap<String, Vec<u32>> {
         let columns =
@@ -326,7 +339,7 @@ impl Sink for PartsSink {
             self.add(&folder, rows)
                 .map_err(|error| unwritable(format_args!("{}{folder}", self.staging.path), error))?;
         }
-        Ok(())
+        self.limit_memory().map_err(|error| unwritable(&self.staging.path, error))
     }
 
     fn is_due(&self) -> bool {

@@ -168,6 +168,15 @@ impl Encoder {
         }
     }
 
+    /// Returns the memory of the rows that [`flush`](Self::flush) would put in the file.
+    pub fn memory_bytes(&self) -> usize {
+        match self {
+            Encoder::Text(printer) => printer.held_bytes(),
+            Encoder::Parquet(writer) => writer.memory_bytes(),
+            _ => 0,
+        }
+    }
+
     pub fn finish(self) -> io::Result<File> {
         match self {
             Encoder::Text(printer) => Ok(printer.finish()?.file),

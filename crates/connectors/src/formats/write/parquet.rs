@@ -131,11 +131,16 @@ impl ParquetWriter {
         self.writer.flush()
     }
 
+    /// Returns the memory of the rows that are not in the file yet.
+    pub fn memory_bytes(&self) -> usize {
+        self.taken_bytes - self.written_bytes
+    }
+
     /// Estimates the bytes that the rows which are not in the file yet will take there.
     pub fn held_bytes(&self) -> usize {
         let ratio =
             if self.written_bytes == 0 { 1.0 } else { self.writer.bytes_written() as f64 / self.written_bytes as f64 };
-        ((self.taken_bytes - self.written_bytes) as f64 * ratio) as usize
+        (self.memory_bytes() as f64 * ratio) as usize
     }
 
     pub fn finish(mut self) -> io::Result<File> {

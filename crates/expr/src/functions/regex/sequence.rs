@@ -78,7 +78,11 @@ impl Run {
         if longest < self.min || (self.knows_only_ascii && allowed.get(longest).is_some_and(|byte| !byte.is_ascii())) {
             return None;
         }
-        let Some(literal) = &self.until else { return Some(if self.is_greedy { longest } else { self.min }) };
+        let Some(literal) = &self.until else {
+            let length = if self.is_greedy { longest } else { self.min };
+            let splits_character = text.get(length).is_some_and(|byte| byte & 0xC0 == 0x80);
+            return (!splits_character).then_some(length);
+        };
         let rest = &text[self.min..text.len().min(longest + literal.len())];
         Some(self.min + if self.is_greedy { memmem::rfind(rest, literal) } else { find(rest, literal) }?)
     }

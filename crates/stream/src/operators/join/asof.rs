@@ -77,6 +77,10 @@ impl AsofJoin {
             if let Some(found) = matches.get_mut(next_left) {
                 let key = key(&left, next_left);
                 *found = select_unpredictable((key < spare) & (until[key] >= time), self.latest[key], NOWHERE);
+                // A match keeps its right row alive.
+                if self.ttl.is_some() && !takes_right && *found != NOWHERE {
+                    until[key] = expiry(time);
+                }
             }
             next_right += usize::from(takes_right);
             next_left += usize::from(!takes_right);

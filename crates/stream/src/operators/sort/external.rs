@@ -22,9 +22,8 @@ use crate::state::disk::{Disk, Run};
 /// The most rows and bytes that one task is given, unless the memory limit allows fewer.
 const TASK_ROWS: usize = 1 << 17;
 const TASK_BYTES: usize = 32 << 20;
-/// The rows between two fences of a run in memory, and the number of fences of a run on disk.
+/// The rows between two fences of a run in memory.
 const FENCE_ROWS: usize = 128;
-const SPILLED_FENCES: usize = 1024;
 
 /// The columns to sort by, and the direction of each.
 pub type SortColumns = Vec<(usize, SortOptions)>;
@@ -63,6 +62,7 @@ pub struct ExternalSort {
     sorting_bytes: usize,
     resident_rows: usize,
     resident_bytes: usize,
+    spilled_fence_bytes: usize,
 }
 
 impl ExternalSort {
@@ -80,11 +80,16 @@ impl ExternalSort {
             sorting_bytes: 0,
             resident_rows: 0,
             resident_bytes: 0,
+            spilled_fence_bytes: 0,
         }
     }
 
-    /// Returns the memory that the rows take, with the room that sorting them needs.
     pub fn size_bytes(&self) -> usize {
+        self.spillable_bytes() + self.spilled_fence_bytes
+    }
+
+    /// Returns the memory that the rows take, with the room that sorting them needs.
+    fn spillable_bytes(&self) -> usize {
         self.resident_bytes + 3 * (self.sorting_bytes + self.unsorted_bytes)
     }
 
@@ -110,7 +115,7 @@ impl ExternalSort {
             self.collect(OrderedTasks::next_due)?;
         }
         let budget = &self.disk.consumer.budget;
-        if self.size_bytes() >= 4 * budget.unit_bytes && budget.is_under_pressure() {
+        if self.spillable_bytes() >= 4 * budget.unit_bytes && budget.is_under_pressure() {
             self.merge_resident(wanted, true)
         } else if self.resident_rows / 2 > wanted.saturating_add(TASK_ROWS / 16) {
             self.merge_resident(wanted, false)
@@ -169,7 +174,8 @@ impl ExternalSort {
     fn merge_resident(&mut self, wanted: usize, spills: bool) -> Result<()> {
         let runs = self.take_resident(wanted)?;
         let rows = runs.iter().map(SortedRun::rows).sum::<usize>().min(wanted);
-        let fence_rows = if spills { rows.div_ceil(SPILLED_FENCES).clamp(16, 8192) } else { FENCE_ROWS };
+        // A run on disk keeps its fences in memory, and a merge loads the rows between two. The root makes both small.
+        let fence_rows = if spills { rows.isqrt().clamp(16, 8192) } else { FENCE_ROWS };
         let mut merge = Merge::new(runs, self, usize::MAX)?;
         let mut merged = SortedRun::default();
         while merged.rows() < wanted
@@ -180,7 +186,12 @@ impl ExternalSort {
                 merged.append(block, fence_rows, &self.plan.terms, Some(&mut self.disk).filter(|_| spills))?;
             }
         }
-        if spills { self.spilled.push(merged) } else { self.keep(merged) }
+        if spills {
+            self.spilled_fence_bytes += merged.fences.iter().map(Batch::size_bytes).sum::<usize>();
+            self.spilled.push(merged);
+        } else {
+            self.keep(merged);
+        }
         Ok(())
     }
 
@@ -194,6 +205,7 @@ impl ExternalSort {
     /// Removes all the rows, and returns the merge that gives their first `width` columns in order.
     pub fn finish(&mut self, wanted: usize, width: usize) -> Result<Merge> {
         let resident = self.take_resident(wanted)?;
+        self.spilled_fence_bytes = 0;
         let runs = std::mem::take(&mut self.spilled).into_iter().chain(resident).collect();
         Merge::new(runs, self, width)
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use tailrace_common::panics::catch_panic;
 use tailrace_common::tasks::TaskPool;
@@ -15,8 +14,10 @@ use tailrace_plan::sink::{Handover, OpenPartWriter, PartWriter, Secure};
 use super::{DelegationRequest, Request, SinkOffer, Written};
 use crate::exchange::peers::Peers;
 use crate::progress::FIRST_POSITION;
+use crate::sink::batch::ResultBatch;
 use crate::sink::counters::Counters;
 use crate::sink::finisher::OutputFinisher;
+use crate::sink::merge::merge;
 use crate::sink::queue::{Delivery, ResultQueue};
 
 /// How often the thread looks for a request while it waits for rows. Only a leader that gives up on a stopped job asks
@@ -158,8 +159,8 @@ impl Reader {
                 delivery => delivery?,
             };
             match delivery {
-                Delivery::Rows(output, batches, ends_epoch) => {
-                    let written = catch_panic(|| self.write(output, batches, ends_epoch));
+                Delivery::Rows(output, lanes, ends_epoch) => {
+                    let written = catch_panic(|| self.write(output, lanes, ends_epoch));
                     written.map_err(|error| self.fail(error))?
                 }
                 Delivery::Rejects(..) => return Err(self.fail(Error::internal("a follower has kept its rejects"))),
@@ -179,7 +180,8 @@ impl Reader {
         error
     }
 
-    fn write(&mut self, output: usize, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<()> {
+    fn write(&mut self, output: usize, lanes: Vec<Vec<ResultBatch>>, ends_epoch: bool) -> Result<()> {
+        let batches = merge(lanes, &self.pool)?;
         let accepted = self.writers.iter_mut().find(|(offer, _)| offer.outputs.contains(&output));
         let (_, writer) = accepted.ok_or_else(|| Error::internal("an output has no writer"))?;
         self.finishers[output].push(batches, ends_epoch)?.iter().try_for_each(|batch| writer.write(batch))
