@@ -10,7 +10,7 @@ use regex_automata::meta::{Cache, Regex};
 use regex_automata::util::captures::Captures;
 use regex_automata::util::pool::{Pool, PoolGuard};
 use regex_automata::{Anchored, Input, MatchKind, PatternID};
-use regex_syntax::hir::{Hir, HirKind};
+use regex_syntax::hir::{Hir, HirKind, Look};
 use serde::{Deserialize, Serialize};
 use tailrace_common::wire::Portable;
 use tailrace_common::{Error, Result};
@@ -65,7 +65,7 @@ impl Matcher {
         let every = (preference == Preference::Postgres && has_choices(&tree)).then(|| build(MatchKind::All));
         let captures = first.0.create_captures();
         let is_reluctant = is_greedy(&tree) == Some(false);
-        let sequence = Sequence::new(&tree, every.is_some());
+        let sequence = Sequence::new(&tree);
         let unused = Searcher { first, every: every.transpose()?, is_reluctant, sequence, captures };
         Ok(Matcher { source: (pattern, preference), searchers: Pool::new(Box::new(move || unused.clone())) })
     }
@@ -107,8 +107,14 @@ impl Searcher {
 
     /// Finds the groups of a match, which [`Searcher::captured`] then gives.
     pub fn capture(&mut self, text: &str, found: Range<usize>) {
-        let (regex, cache) = self.every.as_mut().unwrap_or(&mut self.first);
-        regex.search_captures_with(cache, &Input::new(text).range(found).anchored(Anchored::Yes), &mut self.captures);
+        let input = Input::new(text).range(found.clone()).anchored(Anchored::Yes);
+        // The second search is much the slower, and is needed only if the first ends elsewhere.
+        for (regex, cache) in std::iter::once(&mut self.first).chain(&mut self.every) {
+            regex.search_captures_with(cache, &input, &mut self.captures);
+            if self.captures.get_match().is_some_and(|captured| captured.end() == found.end) {
+                return;
+            }
+        }
     }
 
     /// Returns the range of a group of the match that was last captured.
@@ -122,7 +128,10 @@ impl Searcher {
             && let Some(is_match) = sequence.search(text.as_bytes(), self.captures.slots_mut())
         {
             self.captures.set_pattern(is_match.then_some(PatternID::ZERO));
-            return is_match;
+            let is_longest = || sequence.is_forced || self.captured(0).is_some_and(|found| found.end == text.len());
+            if !is_match || self.every.is_none() || (!self.is_reluctant && is_longest()) {
+                return is_match;
+            }
         }
         if self.every.is_none() {
             let (regex, cache) = &mut self.first;
@@ -142,7 +151,7 @@ impl Searcher {
 }
 
 /// Returns true if the first match that the pattern leads to may be neither the longest nor the shortest. That is ruled
-/// out only for a plain sequence with at most one quantifier, over single characters.
+/// out only if it must end with the text, or is a plain sequence with at most one quantifier, over single characters.
 fn has_choices(tree: &Hir) -> bool {
     fn quantifiers(tree: &Hir) -> usize {
         match tree.kind() {
@@ -151,7 +160,7 @@ fn has_choices(tree: &Hir) -> bool {
             kind => kind.subs().iter().map(quantifiers).sum(),
         }
     }
-    quantifiers(tree) > 1
+    quantifiers(tree) > 1 && !tree.properties().look_set_suffix().contains(Look::End)
 }
 
 /// Returns whether the pattern's first quantifier or alternation is greedy, if it has one.

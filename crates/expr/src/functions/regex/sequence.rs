@@ -10,7 +10,11 @@ use tailrace_common::text::json::find_either;
 
 /// A pattern with no alternatives.
 #[derive(Clone)]
-pub(super) struct Sequence(Vec<Piece>);
+pub(super) struct Sequence {
+    pieces: Vec<Piece>,
+    /// Whether each run has only one length after which the pattern can go on, so that a match is also the longest.
+    pub is_forced: bool,
+}
 
 #[derive(Clone)]
 enum Piece {
@@ -120,18 +124,18 @@ fn first_unmarked(pieces: &[Piece]) -> Option<&Piece> {
 }
 
 impl Sequence {
-    /// Returns the sequence of a pattern, if it is one. If it `must_be_longest`, as in PostgreSQL, each run must have
-    /// only one length after which the pattern can go on.
-    pub fn new(tree: &Hir, must_be_longest: bool) -> Option<Sequence> {
+    /// Returns the sequence of a pattern, if it is one.
+    pub fn new(tree: &Hir) -> Option<Sequence> {
         let mut pieces = vec![Piece::Mark(0)];
         flatten(tree, &mut pieces)?;
         pieces.push(Piece::Mark(1));
+        let mut is_forced = true;
         let mut rest = &mut pieces[..];
         while let [piece, later @ ..] = rest {
             if let Piece::Run(run) = piece
                 && run.min < run.max
             {
-                let is_forced = match first_unmarked(later) {
+                is_forced &= match first_unmarked(later) {
                     Some(Piece::Literal(literal)) if run.is_greedy && !run.has_byte[usize::from(literal[0])] => true,
                     Some(Piece::Literal(literal)) => {
                         run.until = Some(literal.clone());
@@ -142,18 +146,16 @@ impl Sequence {
                     }
                     _ => true,
                 };
-                if must_be_longest && !(is_forced && run.is_greedy) {
-                    return None;
-                }
+                is_forced &= run.is_greedy;
             }
             rest = later;
         }
-        Some(Sequence(pieces))
+        Some(Sequence { pieces, is_forced })
     }
 
     /// Looks for the first match, and writes where its groups start and end. Returns `None` if it cannot tell.
     pub fn search(&self, text: &[u8], slots: &mut [Option<NonMaxUsize>]) -> Option<bool> {
-        let start = match first_unmarked(&self.0) {
+        let start = match first_unmarked(&self.pieces) {
             Some(Piece::Literal(literal)) => find(text, literal),
             Some(Piece::Run(run)) if run.min > 0 => {
                 text.iter().position(|byte| run.has_byte[usize::from(*byte)] || !byte.is_ascii())
@@ -161,7 +163,7 @@ impl Sequence {
             _ => Some(0),
         };
         let Some(mut at) = start else { return Some(false) };
-        for piece in &self.0 {
+        for piece in &self.pieces {
             match piece {
                 Piece::Literal(literal) => {
                     let found = text[at..].get(..literal.len())?;
