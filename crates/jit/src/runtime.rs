@@ -302,7 +302,10 @@ fn divide(a: i256, b: i256) -> Option<i256> {
 
 /// Computes `a * b / 10^shift`.
 pub extern "C" fn decimal_multiply(operands: &mut [i128; 2], shift: i64) -> u64 {
-    answer(operands, |a, b| if shift == 0 { a.checked_mul(b) } else { divide(a.checked_mul(b)?, ten_to(shift)?) })
+    if shift == 0 {
+        return operands[0].checked_mul(operands[1]).map(|product| operands[0] = product).is_some().into();
+    }
+    answer(operands, |a, b| divide(a.checked_mul(b)?, ten_to(shift)?))
 }
 
 /// Computes `a * 10^shift / b`.
@@ -318,6 +321,13 @@ pub extern "C" fn decimal_remainder(operands: &mut [i128; 2], _: i64) -> u64 {
 /// second is 1 if that double was a FLOAT.
 pub extern "C" fn decimal_from_float(operands: &mut [i128; 2], scale: i64) -> u64 {
     let (value, mut digits) = (f64::from_bits(operands[0] as u64), ryu::Buffer::new());
+    // A decimal of at most 15 digits that reads back as the double is its shortest spelling, but for zeros at its end.
+    let unit = 10u64.pow(scale.min(15) as u32) as f64;
+    let units = (value * unit + 0.5f64.copysign(value)) as i64;
+    if operands[1] == 0 && scale <= 15 && units.unsigned_abs() < 10u64.pow(15) && units as f64 / unit == value {
+        operands[0] = units.into();
+        return 1;
+    }
     let digits = if operands[1] == 1 { digits.format(value as f32) } else { digits.format(value) };
     answer(operands, |_, _| Some(i256::from_i128(number::scaled(digits.as_bytes(), scale as u8)?.0)))
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray, UInt32Array};
-use arrow::buffer::OffsetBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use arrow::error::ArrowError;
 
 /// The longest text that is copied as a block.
@@ -33,34 +33,50 @@ pub fn value_range(offsets: &[i32], row: usize) -> Range<usize> {
 
 /// Returns the given rows of an array, as Arrow's `take` does.
 pub fn take(array: &dyn Array, rows: &UInt32Array) -> Result<ArrayRef, ArrowError> {
-    let texts = array.as_string_opt::<i32>().filter(|texts| texts.null_count() == 0 && rows.null_count() == 0);
-    match texts.and_then(|texts| take_texts(texts, rows.values())) {
+    let texts = array.as_string_opt::<i32>().and_then(|texts| {
+        let (offsets, values) = (texts.value_offsets(), &rows.values()[..]);
+        let range = |at: usize| value_range(offsets, values[at] as usize);
+        if texts.null_count() + rows.null_count() == 0 {
+            return take_texts(texts, rows.len(), range, None);
+        }
+        let valid = BooleanBuffer::collect_bool(rows.len(), |at| rows.is_valid(at) && texts.is_valid(values[at] as usize));
+        take_texts(texts, rows.len(), |at| if valid.value(at) { range(at) } else { 0..0 }, Some(valid.clone().into()))
+    });
+    match texts {
         Some(texts) => Ok(Arc::new(texts)),
         None => arrow::compute::take(array, rows, None),
     }
 }
 
-/// Returns `None` if the texts are too many for one array.
-fn take_texts(texts: &StringArray, rows: &[u32]) -> Option<StringArray> {
-    let (offsets, source) = (texts.value_offsets(), texts.value_data());
+/// Copies `rows` texts, each of which `range` gives as a whole value or as nothing. Returns `None` if they are too many
+/// for one array.
+#[inline(always)]
+fn take_texts(
+    texts: &StringArray,
+    rows: usize,
+    range: impl Fn(usize) -> Range<usize>,
+    nulls: Option<NullBuffer>,
+) -> Option<StringArray> {
+    let source = texts.value_data();
     let mut total = 0;
-    let mut ends = vec![0; rows.len() + 1];
-    for (end, row) in ends[1..].iter_mut().zip(rows) {
-        total += (offsets[*row as usize + 1] - offsets[*row as usize]) as usize;
+    let mut ends = vec![0; rows + 1];
+    for (at, end) in ends[1..].iter_mut().enumerate() {
+        let range = range(at);
+        total += range.end - range.start;
         *end = total as i32;
     }
     i32::try_from(total).ok()?;
     let mut bytes = Vec::with_capacity(total + SHORT_BYTES);
-    let ranges = rows.iter().zip(ends.windows(2)).map(|(row, ends)| (offsets[*row as usize] as usize, ends));
+    let ranges = ends.windows(2).enumerate().map(|(at, ends)| (range(at).start, ends));
     // SAFETY: the ranges are whole values of a valid array, so they are within its bytes and are UTF-8. The ends ascend
     // from 0 to the total, and the vector has room for a block after that.
     unsafe {
-        match total <= 10 * rows.len() {
+        match total <= 10 * rows {
             true => copy_blocks::<16>(source, ranges, bytes.as_mut_ptr()),
             false => copy_blocks::<SHORT_BYTES>(source, ranges, bytes.as_mut_ptr()),
         }
         bytes.set_len(total);
-        Some(StringArray::new_unchecked(OffsetBuffer::new_unchecked(ends.into()), bytes.into(), None))
+        Some(StringArray::new_unchecked(OffsetBuffer::new_unchecked(ends.into()), bytes.into(), nulls))
     }
 }
 
@@ -97,8 +113,10 @@ mod tests {
         let mut random = StdRng::seed_from_u64(1);
         for count in 1..80 {
             let text = |row| format!("{row}{}", "é".repeat(random.random_range(0..40) >> (count % 2 * 3)));
-            let texts = StringArray::from_iter_values((0..=count).map(text)).slice(1, count);
-            let rows = UInt32Array::from_iter_values((0..3 * count).map(|_| random.random_range(0..count as u32)));
+            let texts = (0..=count).map(text).enumerate().map(|(row, text)| (count % 3 > 0 || row % 4 > 0).then_some(text));
+            let texts = StringArray::from_iter(texts).slice(1, count);
+            let row = |at| (count % 5 > 0 || at % 3 > 0).then(|| random.random_range(0..count as u32));
+            let rows = UInt32Array::from_iter((0..3 * count).map(row));
             assert_eq!(&take(&texts, &rows).unwrap(), &arrow::compute::take(&texts, &rows, None).unwrap());
         }
     }

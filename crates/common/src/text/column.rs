@@ -172,6 +172,10 @@ impl ColumnReader {
                 Some(value) => values.push(value),
                 None => self.push_respelt(text)?,
             },
+            Values::Decimal { values, scale, limit } if plain && let Some(value) = number::short_scaled(text, *scale) => {
+                values.push(Some(i128::from(value)).filter(|value| value.abs() < *limit)?)
+            }
+            Values::Float(values) if plain && let Some(value) = number::float(text) => values.push(value),
             Values::Time { values, tick_nanos, zone, minutes } => {
                 let usual = if self.spelling.pattern.is_none() { minutes.parse(text) } else { None };
                 values.push(usual.or_else(|| self.spelling.moment(text))?.ticks(*tick_nanos, *zone)?)

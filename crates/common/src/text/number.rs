@@ -37,6 +37,24 @@ pub fn float<T: fast_float2::FastFloat + Into<f64>>(text: &[u8]) -> Option<T> {
     (!value.into().is_infinite() || !text.iter().any(u8::is_ascii_digit)).then_some(value)
 }
 
+/// Does what [`scaled`] does, but only for plain digits that need no rounding and fit 64 bits.
+#[inline]
+pub fn short_scaled(text: &[u8], scale: u8) -> Option<i64> {
+    let (negative, text) = split_sign(text);
+    let mut value = 0i64;
+    let mut point = None;
+    for (at, byte) in text.iter().enumerate() {
+        match byte.wrapping_sub(b'0') {
+            digit @ ..=9 => value = value.wrapping_mul(10).wrapping_add(digit.into()),
+            _ if *byte == b'.' && point.is_none() => point = Some(at),
+            _ => return None,
+        }
+    }
+    let (whole, places) = point.map_or((text.len(), 0), |at| (at, text.len() - at - 1));
+    let missing = usize::from(scale).checked_sub(places).filter(|_| whole > 0 && whole + usize::from(scale) <= 18)?;
+    Some(if negative { -value } else { value } * 10i64.pow(missing as u32))
+}
+
 /// Parses a number and multiplies it by ten to the `scale`, rounding half away from zero. Also returns whether that was
 /// exact.
 pub fn scaled(text: &[u8], scale: u8) -> Option<(i128, bool)> {
@@ -120,6 +138,19 @@ mod tests {
         assert_eq!(scaled(b"5e-2", 0), Some((0, false)));
         assert_eq!(scaled(b".", 0), None);
         assert_eq!(scaled(b"1e40", 0), None);
+    }
+
+    #[test]
+    fn the_short_way_agrees_with_the_general_one() {
+        let texts = ["0", "-0.5", "+12.50", "7.", ".5", ".", "", "-", "1.2.3", "1e2", "1,5", "999999999999999999", "1.255"];
+        let mut short = 0;
+        for (text, scale) in texts.into_iter().flat_map(|text| [0, 1, 2, 17, 18, 30].map(|scale| (text, scale))) {
+            if let Some(value) = short_scaled(text.as_bytes(), scale) {
+                assert_eq!(scaled(text.as_bytes(), scale), Some((value.into(), true)), "{text} at {scale}");
+                short += 1;
+            }
+        }
+        assert_eq!(short, 14);
     }
 
     #[test]

@@ -76,7 +76,7 @@ pub fn parse(text: &[u8], order: DayOrder) -> Option<Moment> {
 
 /// Parses `2026-03-01`, `2026-03-01 12:00:00`, and the same with `T`, a fraction or `Z`.
 #[inline]
-fn iso(text: &[u8]) -> Option<Moment> {
+pub fn iso(text: &[u8]) -> Option<Moment> {
     let two = |at: usize| two_digits(text[at], text[at + 1]);
     if text.len() < 10 || text[4] != b'-' || text[7] != b'-' {
         return None;

@@ -187,6 +187,18 @@ impl Evidence {
             );
             self.long_integers += usize::from(number::integer(text).is_none());
             number::float(text).unwrap_or(f64::MAX)
+        } else if let Some(at) = digits.iter().position(|byte| !byte.is_ascii_digit()).filter(|at| *at > 0)
+            && let (b'.', fraction) = (digits[at], &digits[at + 1..])
+            && fraction.len() != 3
+            && fraction.iter().all(u8::is_ascii_digit)
+        {
+            // The commonest fraction, whose point cannot group thousands.
+            let size = number::float(text)?;
+            self.dot_only += 1;
+            self.fractions += 1;
+            size
+        } else if digits.first().is_some_and(|first| first.is_ascii_alphabetic() && !b"in".contains(&(first | 0x20))) {
+            return None;
         } else {
             let mut plain = vec![];
             let mut read = |point| {
@@ -215,6 +227,9 @@ impl Evidence {
     }
 
     fn moment(&mut self, text: &[u8]) -> Option<Moment> {
+        if let Some(moment) = time::iso(text) {
+            return Some(moment);
+        }
         let day = time::parse(text, DayOrder::DayFirst);
         let month = time::parse(text, DayOrder::MonthFirst);
         match (day, month) {

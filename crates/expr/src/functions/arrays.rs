@@ -4,12 +4,13 @@ use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, DynComparator, ListArray, NullBufferBuilder, make_comparator};
+use arrow::array::{Array, ArrayRef, AsArray, DynComparator, ListArray, NullBufferBuilder, UInt32Array, make_comparator};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{SortOptions, interleave};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Float64Type, Int64Type};
 use tailrace_common::{Error, Result, types};
+use tailrace_kernels::gather::take;
 
 use super::scalar::{Argument, BigInt, Bool, Text};
 use super::{Bind, Context, array, conditional, datafusion, exactly, in_list, interval, legacy, misuse, order};
@@ -27,16 +28,7 @@ pub(super) const FUNCTIONS: &[(&str, Bind)] = &[
         true => datafusion::bind("make_array", args, context),
         false => datafusion::bind("make_array", Expr::unify(args, "the elements of an ARRAY")?, context),
     }),
-    (ELEMENT, |args, context| {
-        let [list, index] = exactly(args, "array[index]")?;
-        // DataFusion counts a negative index from the end.
-        let is_plain = index.as_integer().is_some_and(|index| index >= 0);
-        datafusion::bind(
-            "array_element",
-            vec![list, if is_plain { index } else { conditional::at_least(index, 0)? }],
-            context,
-        )
-    }),
+    (ELEMENT, |args, _| element(args)),
     (SLICE, |args, context| match &args[..] {
         [.., stride] if stride.as_integer() == Some(1) => slice("slice", false, args[..3].to_vec()),
         _ => datafusion::bind("array_slice", args, context),
@@ -185,6 +177,25 @@ fn comparator(elements: &ArrayRef, values: &ArrayRef) -> Result<DynComparator> {
 /// Returns the range of a row's elements among those of all rows, or `None` if the row is NULL.
 fn elements_of(lists: &ListArray, row: usize) -> Option<Range<usize>> {
     lists.is_valid(row).then(|| lists.offsets()[row] as usize..lists.offsets()[row + 1] as usize)
+}
+
+/// Binds `list[index]`, which counts from 1, and is NULL outside the array.
+fn element(args: Vec<Expr>) -> Result<Expr> {
+    const USAGE: &str = "array[index], with a whole number as the index";
+    let [list, index] = exactly(args, USAGE)?;
+    let ty = match &list.ty {
+        _ if !index.ty.is_integer() && index.ty != Null => return Err(misuse(USAGE)),
+        List(element) => element.data_type().clone(),
+        Null => return Ok(list),
+        _ => return Err(misuse(USAGE)),
+    };
+    let body = kernel!(|args, rows| {
+        let (lists, indices) = (array(&args[0], rows)?, Argument::<BigInt>::new(&args[1])?);
+        let find = |row| elements_of(lists.as_list(), row)?.nth(usize::try_from(indices.get(row)?).ok()?.checked_sub(1)?);
+        let positions = UInt32Array::from_iter((0..rows).map(|row| find(row).map(|position| position as u32)));
+        Ok(take(lists.as_list::<i32>().values(), &positions)?)
+    });
+    Ok(Expr::call("array_element", Purity::Total, [list, index.cast(&Int64)?], ty, body))
 }
 
 /// Builds new arrays. For each row, `pick` lists the new elements, each as `(0, old element)` or `(1, row of extra)`,

@@ -119,9 +119,14 @@ impl KeyTable {
         let mut ids = vec![UNUSED; coded.values().len()];
         let mut used = vec![0; ids.len() + 1];
         let mut count = 0;
-        for code in codes {
-            used[count] = *code;
-            count += usize::from(std::mem::replace(&mut ids[*code as usize], 0) == UNUSED);
+        for chunk in codes.chunks(256) {
+            for code in chunk {
+                used[count] = *code;
+                count += usize::from(std::mem::replace(&mut ids[*code as usize], 0) == UNUSED);
+            }
+            if count == ids.len() {
+                break;
+            }
         }
         used.truncate(count);
         let values = DictionaryArray::try_new(Int32Array::from(used.clone()), coded.values().clone())?;

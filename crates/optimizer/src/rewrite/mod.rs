@@ -8,6 +8,7 @@
 
 mod constants;
 mod inner_joins;
+mod interval_joins;
 mod outer_joins;
 mod sharing;
 
@@ -53,7 +54,10 @@ pub fn plan_job(plans: &[Plan], settings: &Settings, target: JobTarget) -> Resul
             Demand { columns: all_columns(&plan), keeps_order: true, numbers_rows: false, keeps_inputs: is_fixed };
         optimizer.rewrite(plan, vec![], demand)
     };
-    let plans = plans.into_iter().map(rewrite).collect::<Result<Vec<_>>>()?;
+    let mut plans = plans.into_iter().map(rewrite).collect::<Result<Vec<_>>>()?;
+    if !target.is_durable {
+        plans.iter_mut().for_each(|plan| optimizer.reduce_interval_joins(plan));
+    }
     let mut job = Job::new(&plans, settings)?;
     for (result, plan) in optimizer.sharing.into_results() {
         job.shared.push(SharedJob { job: Job::new(&[plan], settings)?, result, metrics: Default::default() });

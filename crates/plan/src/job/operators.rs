@@ -11,7 +11,7 @@ use super::slots::Definition;
 use super::stages::{Action, fuse, last_loop};
 use super::*;
 use crate::operators::join::TimeBound;
-use crate::operators::node::{Aggregate, Plan, Sessions};
+use crate::operators::node::{Aggregate, Node, Plan, Sessions};
 use crate::operators::over::Trigger;
 use crate::operators::watermark::LATE_ROWS_PASS;
 use crate::window::{BOUND_NAMES, END, TIME};
@@ -271,6 +271,9 @@ impl Builder {
                 }
                 (None, _) => {}
             }
+            if join.reduced_side == Some(side) {
+                self.reduce(&mut rows, &plan.inputs[1 - side], &join.keys[side], &join.keys[1 - side])?;
+            }
             sides.push(rows);
         }
         let (mut both, sequence_number) =
@@ -305,6 +308,20 @@ impl Builder {
         (flow.columns, flow.window) = (both, windows.zip(at).map(|(windows, time)| assigned(windows, time)));
         flow.sequence_number = sequence_number.map(|sequence_number| (sequence_number, WatermarkSource::None));
         Ok(flow)
+    }
+
+    /// Drops the rows of a side whose `keys` are not among the `other_keys` of the other side's input. Lateness has
+    /// been judged by then.
+    fn reduce(&mut self, rows: &mut SideDraft, other: &Plan, keys: &[Expr], other_keys: &[Expr]) -> Result<()> {
+        fn without_watermark(plan: &Plan) -> Plan {
+            let node = if let Node::Scan(table, _) = &plan.node { Node::Scan(table.clone(), None) } else { plan.node.clone() };
+            Plan::new(node, plan.inputs.iter().map(without_watermark).collect(), plan.columns.clone())
+        }
+        let keys = Vec::from_iter(keys.iter().cloned().zip(other_keys.iter().cloned()));
+        let flows = Vec::from_iter(rows.flows.iter().map(|(flow, ..)| flow.clone()));
+        let search = RangeSearch { bounds: vec![], stops_at_first_match: true };
+        let build_side = self.build_side(&without_watermark(other), &keys, (search, vec![]), &flows);
+        rows.flows.iter_mut().try_for_each(|(flow, ..)| self.probe(flow, build_side, &[], &keys, &[], None))
     }
 
     /// Starts a side of the next operator, with the flows of `input`.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{Array, RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
+use arrow::row::{Row, RowConverter, SortField};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tailrace_common::text::{show, size};
@@ -279,25 +280,26 @@ impl PartsSink {
     }
 
     /// Returns the rows of a batch that go to each partition folder.
-    fn split(&self, batch: &RecordBatch) -> BTreeMap<String, Vec<u32>> {
-        let columns =
-            Vec::from_iter(self.partitions.iter().map(|(at, _)| (batch.column(*at), show(batch.column(*at)))));
-        let mut rows: BTreeMap<Vec<Option<Vec<u8>>>, Vec<u32>> = BTreeMap::new();
-        for row in 0..batch.num_rows() {
-            let value = |(column, show): &(&arrow::array::ArrayRef, tailrace_common::text::Show)| {
-                let mut text = vec![];
-                column.is_valid(row).then(|| show(row, &mut text)).map(|()| text)
-            };
-            rows.entry(columns.iter().map(value).collect()).or_default().push(row as u32);
-        }
+    fn split(&self, batch: &RecordBatch) -> Result<BTreeMap<String, Vec<u32>>> {
+        let columns = Vec::from_iter(self.partitions.iter().map(|(at, _)| batch.column(*at).clone()));
+        let fields = columns.iter().map(|column| SortField::new(column.data_type().clone()));
+        let keys = RowConverter::new(fields.collect())?.convert_columns(&columns)?;
+        let mut groups: foldhash::HashMap<Row, Vec<u32>> = Default::default();
+        keys.iter().zip(0..).for_each(|(key, row)| groups.entry(key).or_default().push(row));
+        let shows = Vec::from_iter(columns.iter().map(show));
         let mut folders: BTreeMap<String, Vec<u32>> = BTreeMap::new();
-        for (values, rows) in rows {
-            let folder = self.partitions.iter().zip(values).map(|((_, name), value)| {
-                format!("{name}={}/", value.map_or(NULL_FOLDER.into(), |value| escape(&value)))
+        for rows in groups.into_values() {
+            let folder = self.partitions.iter().zip(&columns).zip(&shows).map(|(((_, name), column), show)| {
+                let mut text = vec![];
+                let value = column.is_valid(rows[0] as usize).then(|| show(rows[0] as usize, &mut text));
+                format!("{name}={}/", value.map_or(NULL_FOLDER.into(), |()| escape(&text)))
             });
-            folders.entry(folder.collect()).or_default().extend(rows);
+            // Values that differ may be spelt alike, as NaNs are.
+            let all = folders.entry(folder.collect()).or_default();
+            all.extend(rows);
+            all.sort();
         }
-        folders
+        Ok(folders)
     }
 
     fn is_old(&self, open: &OpenPart) -> bool {
@@ -334,7 +336,7 @@ impl Sink for PartsSink {
         if self.partitions.is_empty() {
             return self.add("", stored).map_err(|error| unwritable(&self.staging.path, error));
         }
-        for (folder, rows) in self.split(batch) {
+        for (folder, rows) in self.split(batch)? {
             let rows = take_record_batch(&stored, &UInt32Array::from(rows))?;
             self.add(&folder, rows)
                 .map_err(|error| unwritable(format_args!("{}{folder}", self.staging.path), error))?;

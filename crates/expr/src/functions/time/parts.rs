@@ -1,9 +1,10 @@
 //! Functions that take times and intervals apart, and that truncate them to a unit.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, AsArray, Int32Array, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray, TimestampMicrosecondArray,
+    Array, ArrayRef, AsArray, Int32Array, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray, TimestampMicrosecondArray,
 };
 use arrow::compute::binary;
 use arrow::datatypes::DataType::{self, *};
@@ -137,13 +138,12 @@ impl Part {
                     _ => units_within::<SECOND_MICROS, MINUTE_MICROS>(times),
                 })
             }
+            Part::Whole(field) if field <= Field::Julian && !matches!(values.data_type(), Interval(_)) => {
+                Arc::new(by_day::<Int32Type>(values, |time| whole(time, field))?)
+            }
             Part::Whole(field) => Arc::new(each::<Int32Type>(
                 values,
-                // PostgreSQL has no year 0: the year before 1 is -1.
-                |time| {
-                    time.get(field)
-                        .map(|n| n as i32 - i32::from(n <= 0 && matches!(field, Field::Year | Field::IsoYear)))
-                },
+                |time| whole(time, field),
                 |interval| field.of_interval(interval).unwrap_or(0) as i32,
             )?),
             Part::Seconds(1) => Arc::new(each::<Int64Type>(values, |time| Some(of_time(time)), of_interval)?),
@@ -177,6 +177,30 @@ impl Part {
             )?),
         })
     }
+}
+
+fn whole(time: LocalTime, field: Field) -> Option<i32> {
+    // PostgreSQL has no year 0: the year before 1 is -1.
+    time.get(field).map(|n| n as i32 - i32::from(n <= 0 && matches!(field, Field::Year | Field::IsoYear)))
+}
+
+/// Computes for each time a value that depends only on its local day. A batch has few days, so those are remembered.
+fn by_day<T: ArrowPrimitiveType>(
+    times: &ArrayRef,
+    of_day: impl Fn(LocalTime) -> Option<T::Native>,
+) -> Result<PrimitiveArray<T>> {
+    let clock = Clock::of(times.data_type());
+    let ticks = types::recast(times, &Int64)?;
+    let known = vec![Cell::new((i64::MIN, T::Native::default())); times.len().next_power_of_two().min(1024)];
+    ticks.as_primitive::<Int64Type>().try_unary(|ticks| {
+        let time = clock.read(ticks);
+        let day = time.seconds.div_euclid(DAY_SECONDS);
+        let entry = &known[day as usize & (known.len() - 1)];
+        if entry.get().0 != day {
+            entry.set((day, of_day(time).ok_or_else(out_of_range)?));
+        }
+        Ok(entry.get().1)
+    })
 }
 
 /// Counts the whole units of `UNIT` microseconds within each time's `PERIOD`. Constant divisors make this fast.
@@ -301,10 +325,7 @@ fn truncate(function: &str, weekday: Field, name: Expr, time: Expr) -> Result<Ex
                     ticks.wrapping_sub(local.rem_euclid(length))
                 })
             }
-            _ => ticks.try_unary(|ticks| {
-                let day = first_day(clock.read(ticks), unit, weekday);
-                day.and_then(|day| clock.ticks_at(day * DAY_SECONDS)).ok_or_else(out_of_range)
-            })?,
+            _ => by_day(&times, |time| clock.ticks_at(first_day(time, unit, weekday)? * DAY_SECONDS))?,
         };
         types::recast(&(Arc::new(starts) as ArrayRef), times.data_type())
     });

@@ -141,10 +141,13 @@ fn read(
     let ty = type_of(&pattern);
     let given = (pattern, is_lenient, Wire(ty.clone()));
     let body = kernel!(given, |(pattern, is_lenient, Wire(ty)): &(Pattern, bool, Wire<DataType>), args, rows| {
-        let zone = types::zone_of(ty);
-        let read = |text: Option<&str>| {
-            let Some(text) = text else { return Ok(None) };
-            let moment = pattern.parse(text.as_bytes());
+        let (texts, zone) = (array(&args[0], rows)?, types::zone_of(ty));
+        // In a log the next row often has the same time.
+        let mut latest = None;
+        let read = |text| {
+            let Some::<&str>(text) = text else { return Ok(None) };
+            latest.take_if(|(earlier, _)| *earlier != text);
+            let (_, moment) = *latest.get_or_insert_with(|| (text, pattern.parse(text.as_bytes())));
             match moment
                 .and_then(|moment| if *ty == Date32 { Some(moment.days().into()) } else { moment.ticks(1000, zone) })
             {
@@ -155,7 +158,7 @@ fn read(
                 ticks => Ok(ticks),
             }
         };
-        let ticks = array(&args[0], rows)?.as_string::<i32>().iter().map(read).collect::<Result<Int64Array>>()?;
+        let ticks = texts.as_string::<i32>().iter().map(read).collect::<Result<Int64Array>>()?;
         types::recast(&(Arc::new(ticks) as ArrayRef), ty)
     });
     let purity = if is_lenient { Purity::Total } else { Purity::Fallible };

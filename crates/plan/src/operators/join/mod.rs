@@ -85,6 +85,9 @@ pub struct Join {
     pub time_bound: TimeBound,
     /// The rest of the condition, over both inputs' columns.
     pub rest: Option<Expr>,
+    /// The side whose rows are dropped before they are kept, unless the other side has their key. That other side is
+    /// read for its keys first.
+    pub reduced_side: Option<usize>,
 }
 
 impl Join {
@@ -368,5 +371,5 @@ fn stream_join(
     let columns = inputs[..1 + usize::from(kind.pairs())].iter().flat_map(|input| input.columns.clone()).collect();
     let rest = (!terms.rest.is_empty()).then(|| Expr::connect(Op::And, terms.rest));
     let keys = <(Vec<_>, Vec<_>)>::from_iter(terms.keys).into();
-    Plan::new(Node::Join(Join { kind, keys, times, timed, time_bound, rest }.into()), inputs.into(), columns)
+    Plan::new(Node::Join(Join { kind, keys, times, timed, time_bound, rest, reduced_side: None }.into()), inputs.into(), columns)
 }

@@ -140,7 +140,9 @@ fn has_small_dictionary(chunk: &ColumnChunkMetaData) -> bool {
 
 /// Returns the file's schema, in which text with a dictionary stays dictionary-encoded.
 fn with_dictionaries(metadata: &ArrowReaderMetadata) -> Schema {
-    let chunks = metadata.metadata().row_groups().first().map(|group| group.columns()).unwrap_or_default();
+    // The middle of a file is more typical of it than its start, where fewer values have been seen.
+    let groups = metadata.metadata().row_groups();
+    let chunks = groups.get(groups.len().saturating_sub(1) / 2).map(|group| group.columns()).unwrap_or_default();
     let is_coded = |chunk: &&ColumnChunkMetaData| has_whole_dictionary(chunk);
     let coded: HashSet<String> = chunks.iter().filter(is_coded).map(|chunk| chunk.column_path().string()).collect();
     let field = |field: &Arc<Field>| match field.data_type() {
