@@ -4,9 +4,9 @@ use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::*;
 use chrono::{Datelike, NaiveDate};
 use pyo3::exceptions::PyOverflowError;
-use pyo3::{IntoPyObjectExt, intern};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
+use pyo3::{IntoPyObjectExt, intern};
 use tailrace_common::{text, types};
 
 use crate::raised;
@@ -95,28 +95,47 @@ pub fn objects<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Object<'p
             // Text that repeats shares its object, for as long as the first rows show that it does.
             let mut known = foldhash::HashMap::<&str, Object>::default();
             let mut seen = 0;
-            each_distinct(py, array, |row| row, |row| {
-                let text = values.value(row);
-                seen += 1;
-                let make = || PyString::new(py, text).into_any();
-                Ok(if known.len() > 256 + seen / 4 { make() } else { known.entry(text).or_insert_with(make).clone() })
-            })
+            each_distinct(
+                py,
+                array,
+                |row| row,
+                |row| {
+                    let text = values.value(row);
+                    seen += 1;
+                    let make = || PyString::new(py, text).into_any();
+                    Ok(if known.len() > 256 + seen / 4 {
+                        make()
+                    } else {
+                        known.entry(text).or_insert_with(make).clone()
+                    })
+                },
+            )
         }
         DataType::Binary => each(&|row| array.as_binary::<i32>().value(row).into_bound_py_any(py)),
         DataType::Decimal128(..) => {
             let make = maker("Decimal")?;
             let show = text::show(array);
             let mut digits = vec![];
-            each_distinct(py, array, |row| row, |row| {
-                digits.clear();
-                show(row, &mut digits);
-                make.call1((PyString::from_bytes(py, &digits)?,))
-            })
+            each_distinct(
+                py,
+                array,
+                |row| row,
+                |row| {
+                    digits.clear();
+                    show(row, &mut digits);
+                    make.call1((PyString::from_bytes(py, &digits)?,))
+                },
+            )
         }
         DataType::Date32 => {
             let make = maker("date")?;
             let values = array.as_primitive::<Date32Type>();
-            each_distinct(py, array, |row| values.value(row), |days| make.call1((PyBytes::new(py, &pickled_day(days.into())?),)))
+            each_distinct(
+                py,
+                array,
+                |row| values.value(row),
+                |days| make.call1((PyBytes::new(py, &pickled_day(days.into())?),)),
+            )
         }
         ty @ DataType::Timestamp(_, zone) => {
             let make = maker("datetime")?;
@@ -125,15 +144,22 @@ pub fn objects<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Object<'p
             let ticks = recast(DataType::Int64)?;
             let ticks = ticks.as_primitive::<Int64Type>();
             let tick_nanos = types::tick_nanos(ty);
-            let micros = |ticks: i64| if tick_nanos < 1000 { ticks.div_euclid(1000) } else { ticks.saturating_mul(tick_nanos / 1000) };
-            each_distinct(py, array, |row| ticks.value(row), |ticks| {
-                let state = PyBytes::new(py, &pickled_time(micros(ticks))?);
-                match &zone {
-                    None => make.call1((state,)),
-                    Some(zone) if zone.is(&utc) => make.call1((state, &utc)),
-                    Some(zone) => make.call1((state, &utc))?.call_method1(intern!(py, "astimezone"), (zone,)),
-                }
-            })
+            let micros = |ticks: i64| {
+                if tick_nanos < 1000 { ticks.div_euclid(1000) } else { ticks.saturating_mul(tick_nanos / 1000) }
+            };
+            each_distinct(
+                py,
+                array,
+                |row| ticks.value(row),
+                |ticks| {
+                    let state = PyBytes::new(py, &pickled_time(micros(ticks))?);
+                    match &zone {
+                        None => make.call1((state,)),
+                        Some(zone) if zone.is(&utc) => make.call1((state, &utc)),
+                        Some(zone) => make.call1((state, &utc))?.call_method1(intern!(py, "astimezone"), (zone,)),
+                    }
+                },
+            )
         }
         DataType::Interval(IntervalUnit::MonthDayNano) => {
             let make = maker("to_timedelta")?;

@@ -5,11 +5,11 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::concat;
 use arrow::datatypes::UInt32Type;
-use tailrace_kernels::gather::take;
 use tailrace_common::{Error, Result};
 use tailrace_expr::Expr;
 use tailrace_jit::Columns;
 use tailrace_kernels::CHUNK_ROWS;
+use tailrace_kernels::gather::take;
 use tailrace_plan::job::Slot;
 
 use crate::columns::column_bytes;

@@ -14,8 +14,8 @@ use tailrace_plan::settings::Settings;
 use crate::adaptive::CompileContext;
 use crate::batch::Batch;
 use crate::faults::FaultInjector;
-use tailrace_common::panics::catch_panic;
 use crate::stages::{Rejection, StageContext, Stages};
+use tailrace_common::panics::catch_panic;
 
 /// Compiled filters, projections and expansions over one table.
 pub struct Evaluator {

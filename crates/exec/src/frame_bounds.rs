@@ -35,7 +35,13 @@ impl RangeColumn {
     pub fn new(column: &ArrayRef, key: &tailrace_expr::SortKey) -> RangeColumn {
         let sign = if key.descending { -1 } else { 1 };
         let null = if key.nulls_first { i128::MIN } else { i128::MAX };
-        RangeColumn { nulls: column.nulls().cloned(), is_float: column.data_type().is_floating(), bits: values(column), sign, null }
+        RangeColumn {
+            nulls: column.nulls().cloned(),
+            is_float: column.data_type().is_floating(),
+            bits: values(column),
+            sign,
+            null,
+        }
     }
 
     /// Returns a row's value plus an offset, as a number that rises along the sort order.

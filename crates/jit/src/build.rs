@@ -50,7 +50,10 @@ pub fn build_lookup_table(
     let parts = |column: usize| Vec::from_iter(batches.iter().map(|batch| batch.column(column).clone()));
     let mut valid = NullBufferBuilder::new(rows);
     for batch in batches {
-        match batch.columns()[..key_count].iter().fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls())) {
+        match batch.columns()[..key_count]
+            .iter()
+            .fold(None, |valid, key| NullBuffer::union(valid.as_ref(), key.nulls()))
+        {
             Some(nulls) => valid.append_buffer(&nulls),
             None => valid.append_n_non_nulls(batch.num_rows()),
         }

@@ -123,7 +123,8 @@ struct Code {
 
 impl Code {
     fn compile(program: &Program, layouts: Vec<ColumnLayout>) -> Result<Code> {
-        let Generated { function, constants, errors, hashes_first } = codegen::generate(program, &layouts, machine::target()?);
+        let Generated { function, constants, errors, hashes_first } =
+            codegen::generate(program, &layouts, machine::target()?);
         Ok(Code { layouts, machine: MachineCode::of(function)?, constants, errors, hashes_first })
     }
 }

@@ -129,7 +129,10 @@ impl RowLayout {
                     // SAFETY: such an accumulator is a row of that layout, whose text is among its store's extremes.
                     let fields = unsafe { RowLayout::of_first_row(accumulator).values(states.iter().copied()) }?;
                     let packed = order.pack.run(&Vec::from_iter(fields.into_iter().map(Into::into)), states.len())?;
-                    Ok(arrow::compute::nullif(&packed, &BooleanArray::new(bits(rows.clone(), |row| row[at] == 0), None))?)
+                    Ok(arrow::compute::nullif(
+                        &packed,
+                        &BooleanArray::new(bits(rows.clone(), |row| row[at] == 0), None),
+                    )?)
                 }
                 DataType::FixedSizeList(item, size) => {
                     let moments_of = |row: &[u64]| std::array::from_fn(|word| f64::from_bits(row[at + word]));

@@ -39,7 +39,8 @@ pub fn take(array: &dyn Array, rows: &UInt32Array) -> Result<ArrayRef, ArrowErro
         if texts.null_count() + rows.null_count() == 0 {
             return take_texts(texts, rows.len(), range, None);
         }
-        let valid = BooleanBuffer::collect_bool(rows.len(), |at| rows.is_valid(at) && texts.is_valid(values[at] as usize));
+        let valid =
+            BooleanBuffer::collect_bool(rows.len(), |at| rows.is_valid(at) && texts.is_valid(values[at] as usize));
         take_texts(texts, rows.len(), |at| if valid.value(at) { range(at) } else { 0..0 }, Some(valid.clone().into()))
     });
     match texts {
@@ -113,7 +114,8 @@ mod tests {
         let mut random = StdRng::seed_from_u64(1);
         for count in 1..80 {
             let text = |row| format!("{row}{}", "é".repeat(random.random_range(0..40) >> (count % 2 * 3)));
-            let texts = (0..=count).map(text).enumerate().map(|(row, text)| (count % 3 > 0 || row % 4 > 0).then_some(text));
+            let texts =
+                (0..=count).map(text).enumerate().map(|(row, text)| (count % 3 > 0 || row % 4 > 0).then_some(text));
             let texts = StringArray::from_iter(texts).slice(1, count);
             let row = |at| (count % 5 > 0 || at % 3 > 0).then(|| random.random_range(0..count as u32));
             let rows = UInt32Array::from_iter((0..3 * count).map(row));

@@ -149,7 +149,8 @@ impl HashTable {
     pub fn room(&mut self, width: usize) -> Room {
         let indexable = if self.index.len() < 4 * SMALL_KEYS { self.index.len() / 4 } else { self.index.len() / 2 };
         let indexable = if indexable >= self.max_indexed { usize::MAX } else { indexable };
-        let text = self.texts.last_mut().map_or(null_mut()..null_mut(), |block| block.spare_capacity_mut().as_mut_ptr_range());
+        let text =
+            self.texts.last_mut().map_or(null_mut()..null_mut(), |block| block.spare_capacity_mut().as_mut_ptr_range());
         Room {
             len: self.len,
             max_len: indexable.min(self.entries.capacity() / width.max(1)).min(MAX_KEYS),

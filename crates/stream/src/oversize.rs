@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
-use tailrace_common::{Error, Result};
 use tailrace_common::panics::catch_panic;
+use tailrace_common::{Error, Result};
 
 /// The number of pieces that rows are cut into each time that they prove too many.
 const PIECES: usize = 8;

@@ -80,7 +80,8 @@ impl Results {
         let mut finishers = vec![];
         for (output, step) in outputs.into_iter().zip(&execution.origin.outputs) {
             let Options { budget, pool, .. } = &execution.options;
-            let finisher = finishers.push_mut(OutputFinisher::new(output, budget, pool, execution.simd, segments.is_some()));
+            let finisher =
+                finishers.push_mut(OutputFinisher::new(output, budget, pool, execution.simd, segments.is_some()));
             if let Some(segments) = segments {
                 restore_output(step, segments, finisher)?;
             }
@@ -131,7 +132,9 @@ impl Results {
                 return Ok(Event::Rows(output, batch));
             }
             for (output, finisher) in self.finishers.iter_mut().enumerate().filter(|_| self.ended && !self.stopped) {
-                while self.ready.is_empty() && let Some(batches) = finisher.next_held()? {
+                while self.ready.is_empty()
+                    && let Some(batches) = finisher.next_held()?
+                {
                     self.ready.extend(batches.into_iter().map(|batch| (output, batch)));
                 }
             }

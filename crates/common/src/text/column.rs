@@ -172,7 +172,9 @@ impl ColumnReader {
                 Some(value) => values.push(value),
                 None => self.push_respelt(text)?,
             },
-            Values::Decimal { values, scale, limit } if plain && let Some(value) = number::short_scaled(text, *scale) => {
+            Values::Decimal { values, scale, limit }
+                if plain && let Some(value) = number::short_scaled(text, *scale) =>
+            {
                 values.push(Some(i128::from(value)).filter(|value| value.abs() < *limit)?)
             }
             Values::Float(values) if plain && let Some(value) = number::float(text) => values.push(value),

@@ -142,7 +142,8 @@ mod tests {
 
     #[test]
     fn the_short_way_agrees_with_the_general_one() {
-        let texts = ["0", "-0.5", "+12.50", "7.", ".5", ".", "", "-", "1.2.3", "1e2", "1,5", "999999999999999999", "1.255"];
+        let texts =
+            ["0", "-0.5", "+12.50", "7.", ".5", ".", "", "-", "1.2.3", "1e2", "1,5", "999999999999999999", "1.255"];
         let mut short = 0;
         for (text, scale) in texts.into_iter().flat_map(|text| [0, 1, 2, 17, 18, 30].map(|scale| (text, scale))) {
             if let Some(value) = short_scaled(text.as_bytes(), scale) {

@@ -10,9 +10,9 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{Datelike, NaiveDate};
 use datafusion_common::ScalarValue;
 
-use tailrace_kernels::gather::{SHORT_BYTES, append, value_range};
 use crate::types;
 use crate::zone::Zone;
+use tailrace_kernels::gather::{SHORT_BYTES, append, value_range};
 
 /// A function that appends the text of an array's value, given its row.
 pub type Show<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
@@ -409,7 +409,8 @@ mod tests {
     #[test]
     fn numbers_and_times_are_written_as_the_libraries_write_them() {
         let mut random = StdRng::seed_from_u64(5);
-        let mut number = || (random.random::<i64>() >> random.random_range(0..64)) / 10i64.pow(random.random_range(0..4));
+        let mut number =
+            || (random.random::<i64>() >> random.random_range(0..64)) / 10i64.pow(random.random_range(0..4));
         let numbers = Vec::from_iter((0..20_000).map(|_| number()).chain([0, i64::MIN, i64::MAX, 100_000_000]));
         assert_eq!(texts(&Int64Array::from(numbers.clone())), Vec::from_iter(numbers.iter().map(i64::to_string)));
         for (scale, factor) in [(0, 1), (2, 1), (9, 1), (19, 3), (20, 1), (0, 1 << 50), (4, 1 << 50), (38, 1)] {

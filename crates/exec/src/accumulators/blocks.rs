@@ -61,9 +61,15 @@ impl<E: Element> Blocks<E> {
     pub fn size_bytes(&self) -> usize {
         // A B-tree's nodes may be half empty.
         let counted = self.frequencies.as_ref().map_or(0, |all| 2 * (all.counts.len() + all.repeated.len()));
-        let copies = self.frequencies.iter().flat_map(|all| all.counts.keys().chain(all.repeated.iter().map(|(_, value)| value)));
+        let copies = self
+            .frequencies
+            .iter()
+            .flat_map(|all| all.counts.keys().chain(all.repeated.iter().map(|(_, value)| value)));
         let blocks: usize = self.blocks.iter().map(vector_bytes).sum();
-        vector_bytes(&self.blocks) + blocks + counted * size_of::<(usize, E)>() + E::heap_bytes(self.iter().chain(copies))
+        vector_bytes(&self.blocks)
+            + blocks
+            + counted * size_of::<(usize, E)>()
+            + E::heap_bytes(self.iter().chain(copies))
     }
 
     pub fn into_values(self) -> Vec<E> {

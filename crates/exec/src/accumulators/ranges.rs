@@ -42,7 +42,17 @@ pub fn of(accumulator: &Accumulator, frame_rows: Vec<u64>, simd: Simd) -> Box<dy
             let ty = accumulator.result_type();
             let between = |_| Between { totals: VecDeque::new(), first: 0, flipped: 0, back: monoid.empty() };
             let betweens = frame_rows.iter().map(between).collect();
-            Box::new(Sliding { monoid, accumulator, ty, frame_rows, simd, betweens, suffixes: BTreeMap::new(), totals: BTreeMap::new(), scratch: vec![] })
+            Box::new(Sliding {
+                monoid,
+                accumulator,
+                ty,
+                frame_rows,
+                simd,
+                betweens,
+                suffixes: BTreeMap::new(),
+                totals: BTreeMap::new(),
+                scratch: vec![],
+            })
         }
     }
     super::build(accumulator, simd, Builder(accumulator.clone(), frame_rows, simd))
@@ -135,7 +145,14 @@ impl<M: Monoid> Sliding<M> {
 
     /// Appends the results of some rows of one stretch for a frame that is longer than a stretch, given the rows'
     /// prefixes.
-    fn long(&mut self, store: &RowStore, frame: usize, first_row: u64, prefixes: &[M::State], results: &mut Vec<M::State>) -> Result<()> {
+    fn long(
+        &mut self,
+        store: &RowStore,
+        frame: usize,
+        first_row: u64,
+        prefixes: &[M::State],
+        results: &mut Vec<M::State>,
+    ) -> Result<()> {
         let preceding = self.frame_rows[frame] - 1;
         let mut done = 0;
         while done < prefixes.len() {
@@ -177,14 +194,26 @@ impl<M: Monoid> Sliding<M> {
         let oldest = self.frame_rows.iter().map(start).min().unwrap_or(0);
         while self.totals.first_entry().filter(|first| *first.key() < oldest).map(|first| first.remove()).is_some() {}
         if self.keeps_suffixes() {
-            while self.suffixes.first_entry().filter(|first| *first.key() < oldest).map(|first| first.remove()).is_some() {}
+            while self
+                .suffixes
+                .first_entry()
+                .filter(|first| *first.key() < oldest)
+                .map(|first| first.remove())
+                .is_some()
+            {}
         } else {
             self.suffixes.retain(|stretch, _| self.frame_rows.iter().any(|rows| start(rows) == *stretch));
         }
     }
 
     /// Appends the results of rows whose frames are at most a stretch and a row long.
-    fn short(&mut self, store: &RowStore, preceding: usize, rows: Range<u64>, results: &mut Vec<M::State>) -> Result<()> {
+    fn short(
+        &mut self,
+        store: &RowStore,
+        preceding: usize,
+        rows: Range<u64>,
+        results: &mut Vec<M::State>,
+    ) -> Result<()> {
         const MOST_DOUBLED_ROWS: usize = 16;
         let monoid = &self.monoid;
         let count = (rows.end - rows.start) as usize;
@@ -235,9 +264,12 @@ impl<M: Monoid> Ranges for Sliding<M> {
             let results = &mut results[frame];
             let preceding = frame_rows - 1;
             let covered = rows.start.saturating_sub(preceding)..rows.end;
-            let has_no_null = |(batch, _)| Arguments::new(&self.accumulator, batch).is_ok_and(|args| args.valid.is_none());
+            let has_no_null =
+                |(batch, _)| Arguments::new(&self.accumulator, batch).is_ok_and(|args| args.valid.is_none());
             if let Some(full) = self.monoid.of_count(frame_rows).filter(|_| store.parts(covered).all(has_no_null)) {
-                results.extend((rows.start + 1..frame_rows.min(rows.end + 1)).filter_map(|count| self.monoid.of_count(count)));
+                results.extend(
+                    (rows.start + 1..frame_rows.min(rows.end + 1)).filter_map(|count| self.monoid.of_count(count)),
+                );
                 results.resize(count, full);
             } else if preceding > STRETCH_ROWS {
                 long_frames.push(frame);

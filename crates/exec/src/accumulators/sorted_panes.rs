@@ -163,7 +163,8 @@ fn select<E: Element>(mut runs: Vec<&[E]>, mut rank: usize) -> E {
             continue;
         }
         for (run, cut) in runs.iter_mut().zip(&cuts) {
-            let ties = if run.get(*cut) == Some(pivot) { run[*cut..].partition_point(|value| value == pivot) } else { 0 };
+            let ties =
+                if run.get(*cut) == Some(pivot) { run[*cut..].partition_point(|value| value == pivot) } else { 0 };
             let Some(left) = rank.checked_sub(cut + ties) else { return pivot.clone() };
             (*run, rank) = (&run[cut + ties..], left);
         }

@@ -147,7 +147,11 @@ impl Monoid for TextSet {
         for (target, ends) in targets.iter().zip(lists.offsets()[start..].windows(2)) {
             let offsets = &values.value_offsets()[ends[0] as usize..=ends[1] as usize];
             let bytes = &values.value_data()[offsets[0] as usize..offsets[offsets.len() - 1] as usize];
-            self.append(&mut states[*target as usize], bytes, offsets[1..].iter().map(|end| (end - offsets[0]) as usize));
+            self.append(
+                &mut states[*target as usize],
+                bytes,
+                offsets[1..].iter().map(|end| (end - offsets[0]) as usize),
+            );
         }
     }
 

@@ -155,7 +155,9 @@ impl Accumulator {
         const MAX_FIELDS: usize = 16;
         let ([packed], Fold::Min | Fold::Max) = (&self.args[..], self.fold) else { return None };
         let (condition, packed) = match (&packed.kind, &packed.args[..]) {
-            (Kind::Op(Op::Case), [condition, packed, other]) if other.as_literal().is_some_and(ScalarValue::is_null) => {
+            (Kind::Op(Op::Case), [condition, packed, other])
+                if other.as_literal().is_some_and(ScalarValue::is_null) =>
+            {
                 (condition.clone(), packed)
             }
             _ => (Expr::literal(true), packed),
@@ -163,12 +165,17 @@ impl Accumulator {
         let (pack, directions) = Packing::directions(packed)?;
         let is_comparable = |field: &Expr| types::is_scalar(&field.ty) && !matches!(field.ty, Interval(_) | Null);
         let is_last = self.fold == Fold::Max;
-        let directions = directions.into_iter().map(|(descends, nulls_first)| (descends != is_last, nulls_first != is_last));
+        let directions =
+            directions.into_iter().map(|(descends, nulls_first)| (descends != is_last, nulls_first != is_last));
         // A field that can fail is computed only for the rows that count.
-        let guarded = |field: &Expr| if field.can_fail() { field.clone().only_if(condition.clone()) } else { field.clone() };
+        let guarded =
+            |field: &Expr| if field.can_fail() { field.clone().only_if(condition.clone()) } else { field.clone() };
         (packed.args.len() <= MAX_FIELDS && packed.args.iter().all(is_comparable)).then(|| Accumulator {
             first_row: Some(RowOrder { directions: directions.collect(), pack: pack.clone() }),
-            ..Accumulator::new(Fold::FirstRow, Vec::from_iter([condition.clone()].into_iter().chain(packed.args.iter().map(guarded))))
+            ..Accumulator::new(
+                Fold::FirstRow,
+                Vec::from_iter([condition.clone()].into_iter().chain(packed.args.iter().map(guarded))),
+            )
         })
     }
 

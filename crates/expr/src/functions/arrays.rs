@@ -4,7 +4,9 @@ use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, DynComparator, ListArray, NullBufferBuilder, UInt32Array, make_comparator};
+use arrow::array::{
+    Array, ArrayRef, AsArray, DynComparator, ListArray, NullBufferBuilder, UInt32Array, make_comparator,
+};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{SortOptions, interleave};
 use arrow::datatypes::DataType::{self, *};
@@ -191,7 +193,8 @@ fn element(args: Vec<Expr>) -> Result<Expr> {
     };
     let body = kernel!(|args, rows| {
         let (lists, indices) = (array(&args[0], rows)?, Argument::<BigInt>::new(&args[1])?);
-        let find = |row| elements_of(lists.as_list(), row)?.nth(usize::try_from(indices.get(row)?).ok()?.checked_sub(1)?);
+        let find =
+            |row| elements_of(lists.as_list(), row)?.nth(usize::try_from(indices.get(row)?).ok()?.checked_sub(1)?);
         let positions = UInt32Array::from_iter((0..rows).map(|row| find(row).map(|position| position as u32)));
         Ok(take(lists.as_list::<i32>().values(), &positions)?)
     });

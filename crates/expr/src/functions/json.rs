@@ -131,7 +131,8 @@ impl Paths {
                 column.append_option(json.take().filter(|_| is_json).and_then(|json| wanted.of(json, &mut scratch)));
             }
         }
-        let finish = |mut column: BinaryBuilder| Ok(Arc::new(StringArray::try_from_binary(column.finish())?) as ArrayRef);
+        let finish =
+            |mut column: BinaryBuilder| Ok(Arc::new(StringArray::try_from_binary(column.finish())?) as ArrayRef);
         columns.into_iter().map(finish).collect()
     }
 }

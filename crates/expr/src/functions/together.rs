@@ -36,6 +36,7 @@ pub fn together(calls: &[CallOf]) -> Result<Expr> {
 
 /// Returns the call that takes one result out of the ROW that [`together`] gives.
 pub fn result_of(row: Expr, index: usize) -> Expr {
-    let body = kernel!(index, |index: &usize, args, rows| Ok(array(&args[0], rows)?.as_struct().column(*index).clone()));
+    let body =
+        kernel!(index, |index: &usize, args, rows| Ok(array(&args[0], rows)?.as_struct().column(*index).clone()));
     Expr::call("result", Purity::Total, [row, Expr::literal(index as i32 + 1)], DataType::Utf8, body)
 }

@@ -3,10 +3,10 @@
 //! The state is a row of words. The top bit of its first word says that there is a row, and the third word of a text
 //! points to the memory that holds its copy.
 
+use arrow::datatypes::DataType;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{Block, InstBuilder, Value};
-use arrow::datatypes::DataType;
 use tailrace_expr::aggregate::Accumulator;
 
 use super::value::Val;
@@ -50,7 +50,8 @@ impl Generator<'_> {
                 _ => vec![(IntCC::SignedLessThan, words[*at], kept(self, 0))],
             };
             for (less, new, old) in pairs {
-                let (differs, is_less) = (self.b.ins().icmp(IntCC::NotEqual, new, old), self.b.ins().icmp(less, new, old));
+                let (differs, is_less) =
+                    (self.b.ins().icmp(IntCC::NotEqual, new, old), self.b.ins().icmp(less, new, old));
                 self.decide(differs, is_less, targets);
             }
         }

@@ -78,7 +78,9 @@ impl Generator<'_> {
             let (first, last) = (self.int(0), self.b.ins().iadd_imm_s(length, -width));
             copy(self, ty, first);
             match ty {
-                I64 => self.each_tail_block(length, |this, offsets| offsets.into_iter().for_each(|at| copy(this, ty, at))),
+                I64 => {
+                    self.each_tail_block(length, |this, offsets| offsets.into_iter().for_each(|at| copy(this, ty, at)))
+                }
                 I32 => copy(self, ty, last),
                 _ => [self.b.ins().ushr_imm_u(length, 1), last].into_iter().for_each(|at| copy(self, ty, at)),
             }

@@ -69,7 +69,11 @@ unsafe fn quicksort<V: Vector>(values: &mut [i64]) {
                     let is_least = below == 0;
                     if is_least {
                         // The copies of the least value are in place once they are in front.
-                        below = if sample[4] == i64::MAX { len } else { partition::<V>(values, &mut scratch, sample[4] + 1) };
+                        below = if sample[4] == i64::MAX {
+                            len
+                        } else {
+                            partition::<V>(values, &mut scratch, sample[4] + 1)
+                        };
                     }
                     let (lower, upper) = values.split_at_mut(below);
                     waiting.push((upper, depth - 1));

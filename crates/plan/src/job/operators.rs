@@ -119,7 +119,9 @@ impl Builder {
                 positions: vec![(0..accumulators.len()).collect()],
                 body,
                 keys,
-                accumulators: Vec::from_iter((0..).zip(&accumulators).map(|(index, same)| first_rows.get(&index).unwrap_or(same).clone())),
+                accumulators: Vec::from_iter(
+                    (0..).zip(&accumulators).map(|(index, same)| first_rows.get(&index).unwrap_or(same).clone()),
+                ),
                 portable: accumulators.clone(),
                 assigner,
                 watermark_source,
@@ -314,7 +316,8 @@ impl Builder {
     /// been judged by then.
     fn reduce(&mut self, rows: &mut SideDraft, other: &Plan, keys: &[Expr], other_keys: &[Expr]) -> Result<()> {
         fn without_watermark(plan: &Plan) -> Plan {
-            let node = if let Node::Scan(table, _) = &plan.node { Node::Scan(table.clone(), None) } else { plan.node.clone() };
+            let node =
+                if let Node::Scan(table, _) = &plan.node { Node::Scan(table.clone(), None) } else { plan.node.clone() };
             Plan::new(node, plan.inputs.iter().map(without_watermark).collect(), plan.columns.clone())
         }
         let keys = Vec::from_iter(keys.iter().cloned().zip(other_keys.iter().cloned()));

@@ -80,7 +80,8 @@ impl KeyStatistics {
         let holds = |axis: &Axis, value: i64| (value.wrapping_sub(axis.base) as u64) < axis.extent;
         axes.len() == self.bounds.len()
             && (self.bounds.iter().zip(axes).enumerate()).all(|(key, (bounds, axis))| {
-                bounds.map_or(self.coded.contains(&key), |(least, greatest)| holds(axis, least) && holds(axis, greatest))
+                bounds
+                    .map_or(self.coded.contains(&key), |(least, greatest)| holds(axis, least) && holds(axis, greatest))
             })
     }
 }

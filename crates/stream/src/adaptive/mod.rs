@@ -230,7 +230,9 @@ impl AdaptiveGrouping {
         let mut keys_seen = KeyStatistics::new(&Batch::new(columns, rows), compile_context.simd)?;
         let is_coded = |key: &usize| {
             let column = keys[*key].as_column().and_then(|slot| sample.columns.get(&slot));
-            column.and_then(|column| column.as_any_dictionary_opt()).is_some_and(|coded| 2 * coded.values().len() <= sample.rows)
+            column
+                .and_then(|column| column.as_any_dictionary_opt())
+                .is_some_and(|coded| 2 * coded.values().len() <= sample.rows)
         };
         keys_seen.coded = (0..keys.len()).filter(is_coded).collect();
         let axes = keys_seen.axes(1.0 / 256.0);
@@ -287,7 +289,8 @@ impl AdaptiveGrouping {
         if self.options.forced == Some(Strategy::Shared) {
             return (GroupingMode::Find(Finder::SharedHashed), "their range is too large for an array");
         }
-        let narrows = Finder::Narrow.suits(&self.grouping) && keys.narrow_axes(1.0 / 256.0).is_some_and(|axes| are_narrow(&axes));
+        let narrows =
+            Finder::Narrow.suits(&self.grouping) && keys.narrow_axes(1.0 / 256.0).is_some_and(|axes| are_narrow(&axes));
         let (key_bytes, max_bytes) = match narrows {
             true => (24 * (1 + accumulator_words), MAX_SLOT_TABLE_BYTES),
             false => (24 + 8 * (key_words + accumulator_words), MAX_TABLE_BYTES),
@@ -313,9 +316,7 @@ impl AdaptiveGrouping {
 
     /// Returns the axes that a mode needs, or `None` if the keys do not allow them.
     fn axes(mode: GroupingMode, profile: &Profile) -> Option<Vec<Axis>> {
-        let roomy = [8.0, 1.0, 0.25, 0.01, 0.0]
-            .into_iter()
-            .filter_map(|margin| profile.keys.narrow_axes(margin));
+        let roomy = [8.0, 1.0, 0.25, 0.01, 0.0].into_iter().filter_map(|margin| profile.keys.narrow_axes(margin));
         match mode.finder() {
             Finder::Hashed => Some(vec![]),
             Finder::Dense => {

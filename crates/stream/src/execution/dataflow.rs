@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tailrace_common::Result;
+use tailrace_common::panics::catch_panic;
 use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::values;
 use tailrace_exec::event_time::Watermarks;
 use tailrace_exec::memory::Meter;
-use tailrace_common::panics::catch_panic;
 use tailrace_exec::stages::{Rejection, StageContext};
 use tailrace_kernels::Selection;
 use tailrace_plan::job::WatermarkSource;

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use tailrace_common::panics::catch_panic;
 use tailrace_common::tasks::TaskPool;
 use tailrace_common::{Error, Result, wire};
 use tailrace_exec::memory::Budget;
-use tailrace_common::panics::catch_panic;
 use tailrace_jit::LookupTable;
 use tailrace_plan::job::Job;
 use tailrace_plan::settings::Settings;

@@ -19,7 +19,8 @@ pub fn consolidate(batches: &[RecordBatch], width: usize) -> Result<Vec<RecordBa
         return Ok(vec![]);
     }
     let encoded = encode(batches, width)?;
-    let positions = || batches.iter().enumerate().flat_map(|(batch, rows)| (0..rows.num_rows()).map(move |row| (batch, row)));
+    let positions =
+        || batches.iter().enumerate().flat_map(|(batch, rows)| (0..rows.num_rows()).map(move |row| (batch, row)));
     let adds = |(batch, row): (usize, usize)| batches[batch].column(0).as_string::<i32>().value(row) == "+";
     let mut net: HashMap<&[u8], i64> = HashMap::default();
     for (row, position) in encoded.iter().zip(positions()) {

@@ -83,7 +83,9 @@ impl OutputFinisher {
     /// Takes rows, which may be the last of their epoch, and returns those that are ready for the reader.
     pub fn push(&mut self, batches: Vec<RecordBatch>, ends_epoch: bool) -> Result<Vec<RecordBatch>> {
         if let Some(journal) = &mut self.journal {
-            batches.iter().try_for_each(|batch| journal.note(0, StatePart::waiting(0, Run::InMemory(Batch::of(batch)))))?;
+            batches
+                .iter()
+                .try_for_each(|batch| journal.note(0, StatePart::waiting(0, Run::InMemory(Batch::of(batch)))))?;
         }
         self.take(batches, ends_epoch)
     }

@@ -25,7 +25,8 @@ type Head = Reverse<(i64, usize, usize, usize)>;
 /// Merges the lanes. Many rows are cut into ranges of sequence numbers, which the workers merge at once.
 pub fn merge(mut lanes: Vec<Vec<ResultBatch>>, pool: &TaskPool) -> Result<Vec<RecordBatch>> {
     lanes.retain(|lane| !lane.is_empty());
-    let numbered_rows = |lane: &&Vec<ResultBatch>| lane.iter().map(|result| result.sequence_numbers.len()).sum::<usize>();
+    let numbered_rows =
+        |lane: &&Vec<ResultBatch>| lane.iter().map(|result| result.sequence_numbers.len()).sum::<usize>();
     let Some(longest) = lanes.iter().max_by_key(numbered_rows).filter(|_| lanes.len() > 1) else {
         return merge_range(lanes);
     };
@@ -39,7 +40,8 @@ pub fn merge(mut lanes: Vec<Vec<ResultBatch>>, pool: &TaskPool) -> Result<Vec<Re
         }
         row -= result.sequence_numbers.len();
     }
-    let mut ranges = Vec::from_iter(cuts.into_iter().map(|cut| lanes.iter_mut().map(|lane| take_within(lane, cut)).collect()));
+    let mut ranges =
+        Vec::from_iter(cuts.into_iter().map(|cut| lanes.iter_mut().map(|lane| take_within(lane, cut)).collect()));
     ranges.push(lanes);
     Ok(pool.map(ranges, merge_range)?.concat())
 }
@@ -159,7 +161,9 @@ mod tests {
                 }
                 lanes.push(results);
             }
-            let mut merged = Vec::from_iter(merge(lanes, &TaskPool::default()).unwrap().into_iter().flat_map(ids).map(|id| id as usize));
+            let mut merged = Vec::from_iter(
+                merge(lanes, &TaskPool::default()).unwrap().into_iter().flat_map(ids).map(|id| id as usize),
+            );
             assert!(merged.is_sorted_by_key(|id| plain[*id].0));
             merged.sort_by_key(|id| plain[*id].1);
             assert!(merged.into_iter().eq(0..plain.len()));

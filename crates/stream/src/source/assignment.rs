@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 
 use serde::{Deserialize, Serialize};
-use tailrace_common::{Error, Result, wire};
 use tailrace_common::panics::catch_panic;
+use tailrace_common::{Error, Result, wire};
 use tailrace_plan::source::{Bookmark, KnownPartitions, Next, Partition, PartitionKind, ScanRequest};
 
 use crate::exchange::peers::Peers;

@@ -3,11 +3,11 @@
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array};
 use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::{DataType, Int32Type};
-use tailrace_kernels::gather::take;
 use tailrace_common::{Result, types};
 use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::{bytes, values, words};
 use tailrace_kernels::Parts;
+use tailrace_kernels::gather::take;
 use tailrace_plan::job::Slot;
 
 #[inline]

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use tailrace_cluster::LinkMonitor;
-use tailrace_common::tasks::TaskPool;
 use tailrace_common::Result;
+use tailrace_common::tasks::TaskPool;
 use tailrace_common::wire::{self, Blob};
 use tailrace_exec::memory::Memory;
 use tailrace_plan::job::{RangeSearch, Slot};

@@ -111,7 +111,8 @@ impl RunningJob {
             let began = Instant::now();
             let rows = batches.iter().map(RecordBatch::num_rows).sum();
             let none = batches.is_empty().then(|| RecordBatch::new_empty(Schema::new(fields).into()));
-            let build_rows = LookupRows { rows: batches.into_iter().chain(none).map(Wire).collect(), keys, payload, range };
+            let build_rows =
+                LookupRows { rows: batches.into_iter().chain(none).map(Wire).collect(), keys, payload, range };
             let table = lookups.push_mut(build_rows.table(&options.pool)?);
             shipped.extend(leader.map(|_| build_rows));
             metrics.count(rows, rows, began.elapsed());

@@ -121,7 +121,8 @@ impl Partition for SnapshotReader {
 
     fn next(&mut self) -> Result<Next> {
         // A whole table is cut into ranges of keys, and the worker that takes one merges its batches.
-        let mut part = self.scan.as_mut().filter(|_| self.rows.keys.is_none()).and_then(|scan| scan.split_off(self.morsel_rows));
+        let mut part =
+            self.scan.as_mut().filter(|_| self.rows.keys.is_none()).and_then(|scan| scan.split_off(self.morsel_rows));
         let mut all = if part.is_some() { Bytes::default() } else { self.take() };
         if part.is_none() && all.iter().len() == 0 {
             return Ok(Next::End);

@@ -107,7 +107,12 @@ impl MergeCursor {
         let cursor = |batch: &Batch| {
             let key = batch.keys().seek(0, prefix);
             let end = batch.keys().seek(key, &past);
-            (key < end).then(|| BatchCursor { batch: batch.clone(), key, value: batch.values_of(key).start, end: batch.values_of(end - 1).end })
+            (key < end).then(|| BatchCursor {
+                batch: batch.clone(),
+                key,
+                value: batch.values_of(key).start,
+                end: batch.values_of(end - 1).end,
+            })
         };
         MergeCursor::of(batches.filter_map(cursor).collect())
     }
@@ -208,7 +213,12 @@ impl Scan {
             return None;
         }
         self.merge = rest;
-        Some(Scan { merge: front, sign: self.sign, row: std::mem::take(&mut self.row), copies: std::mem::take(&mut self.copies) })
+        Some(Scan {
+            merge: front,
+            sign: self.sign,
+            row: std::mem::take(&mut self.row),
+            copies: std::mem::take(&mut self.copies),
+        })
     }
 
     /// Appends all the rows that are left.

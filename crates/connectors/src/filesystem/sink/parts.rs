@@ -286,7 +286,7 @@ impl PartsSink {
         let keys = RowConverter::new(fields.collect())?.convert_columns(&columns)?;
         let mut groups: foldhash::HashMap<Row, Vec<u32>> = Default::default();
         keys.iter().zip(0..).for_each(|(key, row)| groups.entry(key).or_default().push(row));
-        let shows = Vec::from_iter(columns.iter().map(show));
+        let shows = Vec::from_iter(columns.iter().map(|column| show(column)));
         let mut folders: BTreeMap<String, Vec<u32>> = BTreeMap::new();
         for rows in groups.into_values() {
             let folder = self.partitions.iter().zip(&columns).zip(&shows).map(|(((_, name), column), show)| {

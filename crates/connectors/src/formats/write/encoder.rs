@@ -125,13 +125,14 @@ impl Encoder {
     pub fn new(style: &Style, file: File) -> io::Result<Encoder> {
         Ok(match style.format {
             FileFormat::Parquet => Encoder::Parquet(ParquetWriter::new(file, &style.schema, &style.pool)?.into()),
-            FileFormat::Arrow => {
-                Encoder::Arrow(FileWriter::try_new_buffered(OutputFile::new(file), &style.schema).map_err(io::Error::other)?.into())
-            }
+            FileFormat::Arrow => Encoder::Arrow(
+                FileWriter::try_new_buffered(OutputFile::new(file), &style.schema).map_err(io::Error::other)?.into(),
+            ),
             _ => {
                 let owes_header = style.has_header && file.metadata()?.len() == 0;
                 let mut printer = style.printer(OutputFile::new(file), owes_header);
-                printer.lines.compress = style.compression.as_ref().map(|ending| if ending == "gz" { gzip } else { zstd });
+                printer.lines.compress =
+                    style.compression.as_ref().map(|ending| if ending == "gz" { gzip } else { zstd });
                 Encoder::Text(printer.into())
             }
         })

@@ -58,7 +58,9 @@ impl ParquetWriter {
             .with_skip_arrow_metadata(has_intervals);
         let schema = if has_intervals { Arc::new(Schema::new(fields)) } else { schema.clone() };
         Ok(ParquetWriter {
-            writer: ArrowWriter::try_new_with_options(OutputFile::new(file), schema.clone(), options)?.into_serialized_writer()?.0,
+            writer: ArrowWriter::try_new_with_options(OutputFile::new(file), schema.clone(), options)?
+                .into_serialized_writer()?
+                .0,
             schema,
             has_intervals,
             held: vec![],
@@ -108,10 +110,7 @@ impl ParquetWriter {
     }
 
     /// Appends the row groups that `next` gives to the file.
-    fn append(
-        &mut self,
-        next: impl Fn(&mut OrderedTasks<RowGroup>) -> Result<Option<RowGroup>>,
-    ) -> io::Result<()> {
+    fn append(&mut self, next: impl Fn(&mut OrderedTasks<RowGroup>) -> Result<Option<RowGroup>>) -> io::Result<()> {
         while let Some((chunks, bytes)) = next(&mut self.encoding).map_err(unwritable)? {
             let mut group = self.writer.next_row_group()?;
             chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
@@ -150,7 +149,11 @@ impl ParquetWriter {
 }
 
 /// Encodes some batches as the column chunks of one row group.
-fn encode(batches: &[RecordBatch], schema: &SchemaRef, root: TypePtr) -> parquet::errors::Result<Vec<ArrowColumnChunk>> {
+fn encode(
+    batches: &[RecordBatch],
+    schema: &SchemaRef,
+    root: TypePtr,
+) -> parquet::errors::Result<Vec<ArrowColumnChunk>> {
     let column = |index: usize| batches.iter().map(move |batch| batch.column(index));
     let mut properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
     let mut statistics = vec![];
@@ -166,7 +169,13 @@ fn encode(batches: &[RecordBatch], schema: &SchemaRef, root: TypePtr) -> parquet
         let bounds = text_bounds(&parts).filter(|(least, greatest)| least.len().max(greatest.len()) <= MAX_BOUND_BYTES);
         statistics.push(bounds.map(|(least, greatest)| {
             let nulls = column(index).map(|part| part.null_count() as u64).sum();
-            Statistics::byte_array(Some(least.to_vec().into()), Some(greatest.to_vec().into()), None, Some(nulls), false)
+            Statistics::byte_array(
+                Some(least.to_vec().into()),
+                Some(greatest.to_vec().into()),
+                None,
+                Some(nulls),
+                false,
+            )
         }));
         if bounds.is_some() {
             properties = properties.set_column_statistics_enabled(path, EnabledStatistics::None);

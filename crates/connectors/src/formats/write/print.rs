@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use tailrace_common::tasks::{OrderedTasks, TaskPool};
-use tailrace_common::{Error, Result, types};
 use tailrace_common::text::{Snippet, show_json_with, write_json_string};
+use tailrace_common::{Error, Result, types};
 
 use super::table::TerminalTable;
 use crate::formats::text::CsvWriter;
@@ -141,7 +141,8 @@ impl<W: Write> Printer<W> {
         const MAX_BATCHES: usize = 256;
         const MAX_LATEST_BYTES: usize = 256 << 10;
         let latest = self.held.last().into_iter().flat_map(RecordBatch::columns);
-        self.held.len() >= MAX_BATCHES || latest.map(|column| types::rows_bytes(column)).sum::<usize>() > MAX_LATEST_BYTES
+        self.held.len() >= MAX_BATCHES
+            || latest.map(|column| types::rows_bytes(column)).sum::<usize>() > MAX_LATEST_BYTES
     }
 
     /// Returns the task that turns the held rows into text.
@@ -156,10 +157,7 @@ impl<W: Write> Printer<W> {
     }
 
     /// Writes the text that `next` gives.
-    fn append(
-        &mut self,
-        next: impl Fn(&mut OrderedTasks<Part>) -> Result<Option<Part>>,
-    ) -> io::Result<()> {
+    fn append(&mut self, next: impl Fn(&mut OrderedTasks<Part>) -> Result<Option<Part>>) -> io::Result<()> {
         while let Some((text, cells)) = next(&mut self.formatting).map_err(unwritable)? {
             self.out.write_all(&text)?;
             self.written_cells += cells;

@@ -84,7 +84,9 @@ pub fn text_bounds<'a>(parts: &'a [Values]) -> Option<(&'a [u8], &'a [u8])> {
                 if head < least_head || (head == least_head && (len > 16 || len != least.len()) && text < *least) {
                     (*least, least_head) = (text, head);
                 }
-                if head > greatest_head || (head == greatest_head && (len > 16 || len != greatest.len()) && text > *greatest) {
+                if head > greatest_head
+                    || (head == greatest_head && (len > 16 || len != greatest.len()) && text > *greatest)
+                {
                     (*greatest, greatest_head) = (text, head);
                 }
             }
@@ -109,7 +111,9 @@ mod tests {
             let prefix = "a".repeat(*[0, 14, 20].choose(random).unwrap());
             let count = random.random_range(0..7);
             let mut text = || {
-                let tail = String::from_iter((0..random.random_range(0..4)).map(|_| *['\0', 'a', 'é'].choose(random).unwrap()));
+                let tail = String::from_iter(
+                    (0..random.random_range(0..4)).map(|_| *['\0', 'a', 'é'].choose(random).unwrap()),
+                );
                 random.random_bool(0.8).then(|| prefix.clone() + &tail)
             };
             let texts = Vec::from_iter((0..count).map(|_| text()));

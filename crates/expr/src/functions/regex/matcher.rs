@@ -208,7 +208,8 @@ mod tests {
             let mut plain = Searcher { sequence: None, ..fast.clone() };
             for _ in 0..30 {
                 let length = random.random_range(0..9);
-                let text = String::from_iter((0..length).map(|_| *['a', 'a', 'b', ' ', 'é', 'c'].choose(random).unwrap()));
+                let text =
+                    String::from_iter((0..length).map(|_| *['a', 'a', 'b', ' ', 'é', 'c'].choose(random).unwrap()));
                 let groups = |searcher: &mut Searcher| {
                     let is_match = searcher.capture_first(&text);
                     is_match.then(|| Vec::from_iter((0..=searcher.groups()).map(|group| searcher.captured(group))))

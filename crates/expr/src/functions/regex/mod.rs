@@ -366,7 +366,8 @@ struct Groups {
 impl Groups {
     fn new<'a>(pattern: &Expr, groups: impl IntoIterator<Item = &'a Expr>) -> Result<Groups> {
         let written = pattern.as_text().ok_or_else(|| misuse(EXTRACT_USAGE))?;
-        let matcher = Matcher::new(syntax::from_java(written), Preference::Java).map_err(|error| error.near(written))?;
+        let matcher =
+            Matcher::new(syntax::from_java(written), Preference::Java).map_err(|error| error.near(written))?;
         let index = |group: &Expr| match group.as_integer().and_then(|index| usize::try_from(index).ok()) {
             Some(index) if index <= matcher.searcher().groups() => Ok(index),
             Some(index) => Err(Error::query(format!("the pattern has no group {index}")).near(written)),

@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, Int32Array, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray, TimestampMicrosecondArray,
+    Array, ArrayRef, AsArray, Int32Array, Int64Array, IntervalMonthDayNanoArray, PrimitiveArray,
+    TimestampMicrosecondArray,
 };
 use arrow::compute::binary;
 use arrow::datatypes::DataType::{self, *};

@@ -371,5 +371,9 @@ fn stream_join(
     let columns = inputs[..1 + usize::from(kind.pairs())].iter().flat_map(|input| input.columns.clone()).collect();
     let rest = (!terms.rest.is_empty()).then(|| Expr::connect(Op::And, terms.rest));
     let keys = <(Vec<_>, Vec<_>)>::from_iter(terms.keys).into();
-    Plan::new(Node::Join(Join { kind, keys, times, timed, time_bound, rest, reduced_side: None }.into()), inputs.into(), columns)
+    Plan::new(
+        Node::Join(Join { kind, keys, times, timed, time_bound, rest, reduced_side: None }.into()),
+        inputs.into(),
+        columns,
+    )
 }

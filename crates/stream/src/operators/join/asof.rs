@@ -87,7 +87,10 @@ impl AsofJoin {
         }
         until.pop();
         self.latest.pop();
-        Pairs { rows: [Vec::from_iter(left.first..left.first + matches.len() as u64), matches], times: left.times.to_vec() }
+        Pairs {
+            rows: [Vec::from_iter(left.first..left.first + matches.len() as u64), matches],
+            times: left.times.to_vec(),
+        }
     }
 
     /// Looking forward, returns a pair for every left row whose match is now known, or is known to be `NOWHERE`.
@@ -154,7 +157,12 @@ impl AsofJoin {
 
 impl Spillable for AsofJoin {
     fn size(&self) -> Size {
-        self.sides.size() + Size::pinned(vector_bytes(&self.latest) + vector_bytes(&self.kept) + self.kept.iter().map(vector_bytes).sum::<usize>())
+        self.sides.size()
+            + Size::pinned(
+                vector_bytes(&self.latest)
+                    + vector_bytes(&self.kept)
+                    + self.kept.iter().map(vector_bytes).sum::<usize>(),
+            )
     }
 
     fn spill(&mut self) -> Result<()> {
@@ -193,7 +201,8 @@ impl Operator for AsofJoin {
         let kept_side = usize::from(!self.forward);
         self.sides.stores[1 - kept_side].free_before(NOWHERE);
         if self.sides.stores[kept_side].is_due() {
-            self.sides.stores[kept_side].compact(self.kept.iter_mut().flatten().chain(&mut self.latest).collect(), keys)?;
+            self.sides.stores[kept_side]
+                .compact(self.kept.iter_mut().flatten().chain(&mut self.latest).collect(), keys)?;
         }
         Ok(Some(results))
     }

@@ -63,7 +63,10 @@ impl SingleKeyOver {
         SingleKeyOver {
             waiting: TimeBuffer::new(context, 0),
             sorter: Sorter::new(simd),
-            accumulators: distinct.into_iter().map(|(accumulator, frames, slots)| (ranges::of(accumulator, frames, simd), slots)).collect(),
+            accumulators: distinct
+                .into_iter()
+                .map(|(accumulator, frames, slots)| (ranges::of(accumulator, frames, simd), slots))
+                .collect(),
             args,
             store: RowStore::default(),
             longest: accumulators().map(|(_, rows)| rows).max().unwrap_or(0),

@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::compute::{SortOptions, concat};
-use tailrace_kernels::gather::take;
 use tailrace_common::tasks::{OrderedTasks, TaskPool};
 use tailrace_common::{Result, types};
 use tailrace_exec::batch::Batch;
 use tailrace_kernels::Simd;
+use tailrace_kernels::gather::take;
 
 use super::lexical::sorted_rows;
 use crate::oversize::interleave;
@@ -102,7 +102,8 @@ impl ExternalSort {
         let row_bytes = batch.size_bytes().div_ceil(batch.rows.max(1)).max(1);
         let mut start = 0;
         while start < batch.rows {
-            let room = (TASK_ROWS - self.unsorted_rows).min((self.task_bytes() - self.unsorted_bytes).div_ceil(row_bytes));
+            let room =
+                (TASK_ROWS - self.unsorted_rows).min((self.task_bytes() - self.unsorted_bytes).div_ceil(row_bytes));
             let rows = room.min(batch.rows - start);
             self.unsorted.push(batch.slice(start..start + rows));
             start += rows;
@@ -304,7 +305,11 @@ impl Merge {
     pub fn next(&mut self) -> Result<Option<Vec<Batch>>> {
         while self.fences.len() > 0 && (self.steps.is_empty() || !(self.steps.is_full() || self.is_large)) {
             let step = self.next_step();
-            if self.fences.len() == 0 && self.steps.is_empty() { self.steps.run_here(step) } else { self.steps.push(step) }
+            if self.fences.len() == 0 && self.steps.is_empty() {
+                self.steps.run_here(step)
+            } else {
+                self.steps.push(step)
+            }
         }
         let Some((mut position, blocks)) = self.steps.wait_next()? else { return Ok(None) };
         // A step starts with some rows that the one before has had.

@@ -77,7 +77,9 @@ pub fn sorted_rows(columns: &[SortColumn], rows: usize, wanted: usize, simd: Sim
         pairs.clear();
         match keys {
             Keys::Words(words) => pairs.extend(rows.iter().map(|row| words[*row as usize] ^ term.flip)),
-            Keys::Bytes(texts) => pairs.extend(rows.iter().map(|row| word(&texts[*row as usize][offset..]) ^ term.flip)),
+            Keys::Bytes(texts) => {
+                pairs.extend(rows.iter().map(|row| word(&texts[*row as usize][offset..]) ^ term.flip))
+            }
         }
         let after = |row: u32| match keys {
             Keys::Bytes(texts) if texts[row as usize].len() > offset + WORD_BYTES => (index, offset + WORD_BYTES),
@@ -259,7 +261,8 @@ mod tests {
             expected.sort_by_key(|row| encoded.row(*row as usize));
             let wanted = *[usize::MAX, 3, 200].choose(random).unwrap();
             expected.truncate(wanted);
-            let halves = arrays.iter().map(|array| vec![array.slice(0, rows / 2), array.slice(rows / 2, rows - rows / 2)]);
+            let halves =
+                arrays.iter().map(|array| vec![array.slice(0, rows / 2), array.slice(rows / 2, rows - rows / 2)]);
             let columns = Vec::from_iter(halves.zip(options));
             assert_eq!(sorted_rows(&columns, rows, wanted, Simd::choose(None)).unwrap(), expected, "seed {seed}");
         }

@@ -18,8 +18,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use tailrace_common::{Error, Result, types};
 use tailrace_common::panics::catch_panic;
+use tailrace_common::{Error, Result, types};
 use tailrace_plan::source::{Morsel, Next, PartitionKind};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK};
 

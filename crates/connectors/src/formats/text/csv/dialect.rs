@@ -3,9 +3,8 @@
 //! In files and messages, a quote opens a cell only at its start, and cells with no quotes lose the spaces around them.
 //! PostgreSQL's `COPY` is split *verbatim*: spaces count, and any part of a cell may be in quotes.
 
-use tailrace_common::text::json::find_either;
 use std::borrow::Cow;
-
+use tailrace_common::text::json::find_either;
 
 /// The characters that have a meaning in one file. A run of spaces is one separator.
 #[derive(Clone, Copy)]

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::Field;
-use tailrace_common::text::json::Scanner;
 use tailrace_common::Result;
+use tailrace_common::text::json::Scanner;
 use tailrace_common::text::{Spelling, is_null_word};
 
 use super::build::{Builder, Problem};

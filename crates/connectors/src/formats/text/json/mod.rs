@@ -7,8 +7,8 @@ mod unknown;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tailrace_common::text::json::{Scanned, Scanner};
 use tailrace_common::error::quoted;
+use tailrace_common::text::json::{Scanned, Scanner};
 use tailrace_common::{Error, Result};
 
 use self::build::{MemberBuilders, Problem};

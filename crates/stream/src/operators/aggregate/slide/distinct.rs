@@ -128,7 +128,8 @@ impl SlidingDistinct {
 
     /// Iterates over the pairs of the current window, in batches that each have one last window.
     fn current(&self) -> impl Iterator<Item = (i64, Vec<u32>)> {
-        let batches = self.expiring.iter().flat_map(|(last, pairs)| pairs.chunks(BATCH_VALUES).map(|pairs| (*last, pairs)));
+        let batches =
+            self.expiring.iter().flat_map(|(last, pairs)| pairs.chunks(BATCH_VALUES).map(|pairs| (*last, pairs)));
         let kept = |(last, pairs): (i64, &[u32])| {
             (last, Vec::from_iter(pairs.iter().copied().filter(|pair| self.lasts[*pair as usize] == last)))
         };

@@ -23,7 +23,9 @@ use std::rc::Rc;
 use arrow::array::ArrayRef;
 use arrow::compute::concat;
 use tailrace_common::Result;
-use tailrace_exec::accumulators::stacks::{self, BACK, FIXED_VECTORS, FRONT, NEXT_BACK, NEXT_FRONT, ONCE, Stacks, VectorId};
+use tailrace_exec::accumulators::stacks::{
+    self, BACK, FIXED_VECTORS, FRONT, NEXT_BACK, NEXT_FRONT, ONCE, Stacks, VectorId,
+};
 use tailrace_expr::aggregate::{Accumulator, Fold};
 use tailrace_jit::{KeyCode, KeyTable};
 use tailrace_kernels::Simd;
@@ -116,7 +118,8 @@ impl PaneSlider {
         let code = &context.code;
         let key_count = aggregation.keys;
         let accumulators = &aggregation.accumulators;
-        let overlap = if let EmitMode::Windows(windows) = aggregation.emit_mode { windows.per_row() as usize } else { 1 };
+        let overlap =
+            if let EmitMode::Windows(windows) = aggregation.emit_mode { windows.per_row() as usize } else { 1 };
         let sorts_panes = overlap >= MIN_SORTED_OVERLAP;
         let slides_apart = |accumulator: &Accumulator| accumulator.fold == Fold::Set && overlap > 1;
         let stacks_of = |accumulator: &Accumulator| match accumulator.fold {
@@ -134,7 +137,9 @@ impl PaneSlider {
             distinct: distinct.map(|(position, set)| SlidingDistinct::new(position, set.args[0].ty.clone())).collect(),
             sorts_panes,
             has_spilled: false,
-            is_holistic: accumulators.iter().any(|accumulator| accumulator.fold.is_holistic() && !slides_apart(accumulator)),
+            is_holistic: accumulators
+                .iter()
+                .any(|accumulator| accumulator.fold.is_holistic() && !slides_apart(accumulator)),
             fill,
             waiting: BTreeMap::new(),
             front: vec![],
@@ -296,7 +301,8 @@ impl PaneSlider {
             self.keyed_vectors = &[ONCE, FRONT, BACK, NEXT_FRONT, NEXT_BACK];
             self.resize_keyed(self.until.len());
         }
-        let held_count = self.front.len() + self.back.len() + self.aside.len() + self.flip.as_ref().map_or(0, Flip::len);
+        let held_count =
+            self.front.len() + self.back.len() + self.aside.len() + self.flip.as_ref().map_or(0, Flip::len);
         let fresh = EnteredPane {
             last,
             ids: vec![],
@@ -444,7 +450,9 @@ impl PaneSlider {
         self.live = self.keys.identify(&keys, old.len())?;
         old.iter().zip(&self.live).for_each(|(old, new)| self.positions[*old as usize] = *new);
         self.distinct.iter_mut().try_for_each(|distinct| distinct.rebuild(|old| self.positions[old as usize]))?;
-        let renumber = |positions: &[u32], pane: &mut EnteredPane| pane.ids.iter_mut().for_each(|id| *id = positions[*id as usize]);
+        let renumber = |positions: &[u32], pane: &mut EnteredPane| {
+            pane.ids.iter_mut().for_each(|id| *id = positions[*id as usize])
+        };
         self.each_stacked(|slide, pane| slide.with_loaded(pane, |slide, pane| renumber(&slide.positions, pane)))?;
         self.aside.iter_mut().for_each(|pane| renumber(&self.positions, pane));
         self.until = old.iter().map(|id| self.until[*id as usize]).collect();

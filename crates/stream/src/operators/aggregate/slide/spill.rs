@@ -30,7 +30,8 @@ impl PaneSlider {
         };
         let numbers = vector_bytes(&self.until) + vector_bytes(&self.positions) + vector_bytes(&self.live);
         let distinct: usize = self.distinct.iter().map(SlidingDistinct::size_bytes).sum();
-        let keyed = self.keys.size_bytes() + numbers + distinct + of_panes(&mut self.aside.iter(), self.keyed_vectors.to_vec());
+        let keyed =
+            self.keys.size_bytes() + numbers + distinct + of_panes(&mut self.aside.iter(), self.keyed_vectors.to_vec());
         // Panes share their columns, so each is charged its share of the rows.
         let of_run = |run: &PaneRows| {
             let columns = run.columns.iter().map(|column| column_bytes(column) * run.rows.len() / column.len().max(1));
@@ -99,7 +100,9 @@ impl PaneSlider {
         let next = self.window + 1;
         let mut flip = self.flip.take();
         let unflipped = flip.as_mut().map_or(vec![], |flip| std::mem::take(&mut flip.waiting));
-        for mut pane in [std::mem::take(&mut self.back), unflipped, std::mem::take(&mut self.aside)].into_iter().flatten() {
+        for mut pane in
+            [std::mem::take(&mut self.back), unflipped, std::mem::take(&mut self.aside)].into_iter().flatten()
+        {
             self.load_pane(&mut pane)?;
             let groups = Vec::from_iter((0..).zip(pane.ids.iter().copied()));
             self.copy_out(pane.vector, &groups, Pane { first: next, last: pane.last }, emit)?;
