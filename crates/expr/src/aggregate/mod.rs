@@ -8,6 +8,7 @@
 mod holistic;
 mod numeric;
 mod ordered;
+mod partial;
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;

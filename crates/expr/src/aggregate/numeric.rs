@@ -56,7 +56,7 @@ impl Accumulators {
     }
 
     /// Returns the expression for the sum of exact numbers, which is a DECIMAL of 38 digits.
-    fn exact_sum(&mut self, value: &Expr, distinct: bool) -> Result<Expr> {
+    pub(super) fn exact_sum(&mut self, value: &Expr, distinct: bool) -> Result<Expr> {
         let (precision, scale) = types::digits(&value.ty).ok_or_else(|| not_a_number(value))?;
         let ty = Decimal128(MAX_DIGITS, scale as i8);
         if distinct {

@@ -9,6 +9,7 @@
 mod constants;
 mod inner_joins;
 mod interval_joins;
+mod keyless;
 mod outer_joins;
 mod sharing;
 
@@ -47,7 +48,7 @@ pub fn plan_job(plans: &[Plan], settings: &Settings, target: JobTarget) -> Resul
     for plan in plans.iter_mut().filter(|plan| plan.any(&is_outside)) {
         constants::fold(plan, target.evaluate);
     }
-    let mut optimizer = Optimizer { settings, sharing: Sharing::new(&plans), memory_bytes: target.memory_bytes as f64 };
+    let mut optimizer = Optimizer { settings, sharing: Sharing::new(&plans), memory_bytes: target.memory_bytes as f64, is_durable: target.is_durable };
     let is_fixed = target.is_durable || plans.iter().any(|plan| plan.any(&Plan::is_unbounded));
     let rewrite = |plan: Plan| {
         let demand =
@@ -69,6 +70,7 @@ struct Optimizer<'a> {
     settings: &'a Settings,
     sharing: Sharing,
     memory_bytes: f64,
+    is_durable: bool,
 }
 
 /// What the reader of a plan's rows asks of them.
@@ -235,7 +237,8 @@ impl Optimizer<'_> {
             self.rewrite(input, pushed.clone(), demand)
         };
         plan.inputs = plan.inputs.into_iter().map(rewrite).collect::<Result<_>>()?;
-        Ok(filter(plan, terms))
+        // A checkpoint holds the state of the operators as they were written.
+        Ok(filter(if self.is_durable { plan } else { keyless::in_two_levels(plan)? }, terms))
     }
 
     /// Rewrites a hash join whose sides stay as they are: an outer one, or one with no key or with a key that can fail.
