@@ -13,6 +13,7 @@ from pathlib import Path
 import psycopg
 import pytest
 from receivers import Postgres
+from reference import Reference
 from servers import S3, Kafka, Registry
 
 BINARY = Path(os.environ.get("TAILRACE", Path(__file__).parent / "../../target/release/tailrace")).resolve()
@@ -199,6 +200,13 @@ def tailrace(tmp_path):
     for process in command.started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def reference(tailrace):
+    reference = Reference(tailrace)
+    yield reference
+    reference.duckdb.close()
 
 
 @pytest.fixture
