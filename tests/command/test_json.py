@@ -61,3 +61,38 @@ def test_a_broken_line_costs_only_itself(tailrace, write, line):
 def test_an_array_that_was_cut_short(tailrace, write, text):
     write("t.json", text)
     assert "t.json" in tailrace.error("SELECT sum(a) FROM 't.json'")
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("NaN", "NaN"),
+        ("Infinity", "Infinity"),
+        ("-Infinity", "-Infinity"),
+        ("007", "007"),
+        (r'"a\ud800b"', "a\ufffdb"),
+        (r'"\ude00\ud83d\ude00"', "\ufffd😀"),
+        ('"a\tb"', "a\tb"),
+        *((broken, None) for broken in ["nan", "+1", "1.", ".5", "'a'", r'"\x41"', r'"\u12"']),
+    ],
+)
+def test_json_value_reads_what_a_file_may_hold(tailrace, write, written, value):
+    write("t.jsonl", f'{{"a": {written}, "b": 1}}\n')
+    tables = """CREATE TABLE parsed (a TEXT, b TEXT) WITH (path = 't.jsonl', on_error = 'skip');
+        CREATE TABLE lines (line TEXT) WITH (path = 't.jsonl', format = 'raw');"""
+    wanted = [{"a": value, "b": "1"}] if value else []
+    assert tailrace.objects(tables + "SELECT * FROM parsed") == wanted
+    calls = "SELECT json_value(line, '$.a') AS a, json_value(line, '$.b') AS b FROM lines"
+    assert tailrace.objects(tables + calls) == (wanted or [{"a": None, "b": None}])
+    assert tailrace.objects(tables + "SELECT json_value(line, '$.a') AS a FROM lines") == [{"a": value}]
+
+
+@pytest.mark.parametrize("levels", [128, 129, 100_000])
+def test_json_value_and_files_stop_at_the_same_depth(tailrace, write, levels):
+    write("t.jsonl", '{"b": 1, "a": ' + "[" * (levels - 1) + "2" + "]" * (levels - 1) + "}\n")
+    tables = """CREATE TABLE parsed (b INT) WITH (path = 't.jsonl', on_error = 'skip');
+        CREATE TABLE lines (line TEXT) WITH (path = 't.jsonl', format = 'raw');"""
+    deepest = "$.a" + "[0]" * (levels - 1)
+    write("calls.sql", f"{tables} SELECT json_value(line, '$.b'), json_value(line, '{deepest}') FROM lines")
+    assert tailrace.call("run", "calls.sql").stdout.splitlines()[1:] == ["1,2" if levels == 128 else ","]
+    assert tailrace.lines(tables + "SELECT b FROM parsed") == (["1"] if levels == 128 else [])
