@@ -197,7 +197,10 @@ impl Evidence {
             self.dot_only += 1;
             self.fractions += 1;
             size
-        } else if digits.first().is_some_and(|first| first.is_ascii_alphabetic() && !b"in".contains(&(first | 0x20))) {
+        } else if matches!(digits, [_, _, _, _, b'-', _, _, b'-', ..])
+            || (digits.first().is_some_and(u8::is_ascii_alphabetic) && number::float::<f64>(text).is_none())
+        {
+            // A date or a word is not worth respelling.
             return None;
         } else {
             let mut plain = vec![];

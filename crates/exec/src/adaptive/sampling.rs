@@ -6,7 +6,9 @@
 
 use std::time::{Duration, Instant};
 
+/// The running time and the rows before the first sample. The time alone could all have gone on compiling.
 const FIRST_SAMPLE: Duration = Duration::from_millis(2);
+const FIRST_SAMPLE_ROWS: usize = 1 << 15;
 /// The least interval between samples, as a time and as a multiple of a profile's cost. `ALARMED` applies once the data
 /// seems to have changed.
 const ROUTINE: (Duration, u32) = (Duration::from_millis(100), 200);
@@ -24,6 +26,7 @@ pub struct Sampler {
     pub profiles: u64,
     pub switches: u64,
     is_profiling: bool,
+    rows: usize,
     /// The step's running time and batches since the last sample, and the cost of a profile that compiles nothing.
     busy: Duration,
     batches: u32,
@@ -39,7 +42,8 @@ impl Sampler {
     /// Records a batch, and returns true if it should be sampled. The caller must then call [`Sampler::profiled`].
     pub fn wants_sample(&mut self, rows: usize, time: Duration, has_missed: bool, now: Instant) -> bool {
         const SETTLING_BATCHES: u32 = 8;
-        if self.is_profiling {
+        self.rows = self.rows.saturating_add(rows);
+        if self.is_profiling || self.rows < FIRST_SAMPLE_ROWS {
             return false;
         }
         let cost = time.as_nanos() as f64 / rows as f64;
@@ -86,8 +90,13 @@ mod tests {
 
     #[test]
     fn steady_data_is_studied_for_under_a_hundredth_of_the_time() {
-        let taken = samples(10_000, |_| 1000, false, false);
+        let taken = samples(10_000, |_| 100_000, false, false);
         assert!(taken[0] < 3 && (20..100).contains(&taken.len()), "{taken:?}");
+    }
+
+    #[test]
+    fn a_small_input_is_not_studied() {
+        assert_eq!(samples(20, |_| 1000, true, false), []);
     }
 
     #[test]

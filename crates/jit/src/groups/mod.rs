@@ -3,9 +3,10 @@
 //! A pane has a hash table of whole keys, and the array or table of slots that its [`Method`] tries first. A key may
 //! thus stand in several of them, which is harmless: partial results are merged by key later anyway.
 //!
-//! The generic method learns the bounds of dense arrays from the keys that were hashed. Each row
-//! earns a little credit, and each array or table of slots costs its length, so those take time and
-//! memory in proportion to the rows. Until a pane has one, its keys are hashed whole.
+//! The generic method learns the bounds of dense arrays from the keys that were hashed. Each row earns a little credit,
+//! and each array or table of slots costs its size, so those take time and memory in proportion to the rows. Credit
+//! fades from pane to pane, so that the rows of many small panes do not buy one of them a huge array. Until a pane has an
+//! array, its keys are hashed whole.
 
 mod coded;
 mod export;
@@ -34,7 +35,10 @@ use crate::runtime::{Axis, CACHED_BYTES, EntryStore, LoopContext, MAX_AXES};
 use crate::words::{RowLayout, is_text};
 
 const CREDIT_PER_ROW: usize = 4;
+const FIRST_CREDIT: usize = 1 << 12;
 const MOST_CREDIT: usize = 1 << 24;
+/// A slot of a dense array costs one credit for every so many words.
+const WORDS_PER_CREDIT: usize = 4;
 /// The number of hashed rows after which a pane first considers a dense array.
 const FIRST_REVIEW_ROWS: usize = 256;
 
@@ -119,6 +123,10 @@ impl Groups {
     }
 }
 
+fn array_cost(slots: usize, shape: &RowLayout) -> usize {
+    slots.saturating_mul(shape.accumulator_words().div_ceil(WORDS_PER_CREDIT))
+}
+
 impl Grouper {
     /// Creates a grouper for a worker on NUMA node `node`, whose dense arrays may each take `most_dense_bytes`. The
     /// loop must have been made for the method's finder.
@@ -131,7 +139,7 @@ impl Grouper {
         Grouper {
             axes: (is_dense && has_axes).then(|| method.axes.clone()),
             coded: program.values.iter().take(MAX_AXES).map(|_| CodedKey::default()).collect(),
-            credit: method.entries().max(4096),
+            credit: array_cost(method.entries(), &program.shape).max(FIRST_CREDIT),
             capacity: method.capacity,
             totals: totals::of(program),
             method: method.clone(),
@@ -190,6 +198,7 @@ impl Grouper {
             Some(axes) => self.add_array(&mut groups, axes),
             None => self.add_table(&mut groups),
         }
+        self.credit -= self.credit.saturating_sub(FIRST_CREDIT) / 4;
         groups
     }
 
@@ -220,8 +229,9 @@ impl Grouper {
     fn add_array(&mut self, groups: &mut Groups, axes: Vec<Axis>) {
         let shape = &self.compiled.program.shape;
         let slots = slots(&axes);
-        if axes.is_empty() || (slots <= self.credit && 8 * slots * shape.accumulator_words() <= self.most_dense_bytes) {
-            self.credit = self.credit.saturating_sub(slots);
+        let cost = array_cost(slots, shape);
+        if axes.is_empty() || (cost <= self.credit && 8 * slots * shape.accumulator_words() <= self.most_dense_bytes) {
+            self.credit = self.credit.saturating_sub(cost);
             groups.arrays.push((axes.clone(), shape.blank[shape.key_words..].repeat(slots)));
             self.axes = Some(axes);
         }
@@ -265,7 +275,7 @@ impl Grouper {
         // are zero, unless there are no keys, and then there always is one.
         unsafe { bound.run(&mut context, selection, base) };
         self.credit = (self.credit + CREDIT_PER_ROW * selection.rows().len())
-            .min(MOST_CREDIT.max(self.method.entries()).max(self.capacity));
+            .min(MOST_CREDIT.max(array_cost(self.method.entries(), &self.compiled.program.shape)).max(self.capacity));
         self.missed_rows += context.missed_rows;
         groups.missed_rows += context.missed_rows;
         if groups.missed_rows >= groups.review_rows {
