@@ -31,8 +31,10 @@ trait Runnable: Send + Sync {
     fn run(&self);
 }
 
+type Work<T> = Box<dyn FnOnce() -> Result<T> + Send>;
+
 struct Task<T> {
-    work: Mutex<Option<Box<dyn FnOnce() -> Result<T> + Send>>>,
+    work: Mutex<Option<Work<T>>>,
     result: Mutex<Option<Result<T>>>,
     finished: Condvar,
 }

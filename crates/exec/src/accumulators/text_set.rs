@@ -76,7 +76,7 @@ impl TextSet {
         let mut start = kept.checked_sub(1).map_or(0, |last| ends[last]);
         let mut end = start;
         index.reserve(if is_few { 0 } else { ends.len() - kept }, widened);
-        for number in kept..ends.len() {
+        for number in index.len()..ends.len() {
             let range = std::mem::replace(&mut start, ends[number])..start;
             let value = &bytes[range.clone()];
             if is_few {

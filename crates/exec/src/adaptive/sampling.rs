@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_small_input_is_not_studied() {
-        assert_eq!(samples(20, |_| 1000, true, false), []);
+        assert!(samples(20, |_| 1000, true, false).is_empty());
     }
 
     #[test]

@@ -26,10 +26,14 @@ impl Accumulator {
             let hasher = FixedState::default();
             let slice = |hash: u64| (hash % SLICES) as i32;
             Ok(Arc::new(match values.as_primitive_opt::<Int64Type>() {
-                Some(numbers) => Int32Array::from_iter_values(numbers.iter().map(|value| slice(hasher.hash_one(value)))),
+                Some(numbers) => {
+                    Int32Array::from_iter_values(numbers.iter().map(|value| slice(hasher.hash_one(value))))
+                }
                 None => {
                     let texts = types::recast(&values, &Binary)?;
-                    Int32Array::from_iter_values(texts.as_binary::<i32>().iter().map(|value| slice(hasher.hash_one(value))))
+                    Int32Array::from_iter_values(
+                        texts.as_binary::<i32>().iter().map(|value| slice(hasher.hash_one(value))),
+                    )
                 }
             }))
         });

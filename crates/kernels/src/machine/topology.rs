@@ -98,7 +98,7 @@ mod tests {
     #[test]
     fn workers_are_spread_as_the_allowed_cpus_are() {
         let machine = Described::tiered();
-        assert_eq!(machine.topology().homes(0), []);
+        assert!(machine.topology().homes(0).is_empty());
         assert_eq!(machine.topology().homes(1), [0]);
         assert_eq!(machine.topology().homes(4), [0, 0, 1, 1]);
         assert_eq!(machine.allow("3-6", "0-3").topology().homes(8), [0, 0, 1, 1, 1, 1, 1, 1]);

@@ -48,7 +48,12 @@ pub fn plan_job(plans: &[Plan], settings: &Settings, target: JobTarget) -> Resul
     for plan in plans.iter_mut().filter(|plan| plan.any(&is_outside)) {
         constants::fold(plan, target.evaluate);
     }
-    let mut optimizer = Optimizer { settings, sharing: Sharing::new(&plans), memory_bytes: target.memory_bytes as f64, is_durable: target.is_durable };
+    let mut optimizer = Optimizer {
+        settings,
+        sharing: Sharing::new(&plans),
+        memory_bytes: target.memory_bytes as f64,
+        is_durable: target.is_durable,
+    };
     let is_fixed = target.is_durable || plans.iter().any(|plan| plan.any(&Plan::is_unbounded));
     let rewrite = |plan: Plan| {
         let demand =

@@ -254,7 +254,7 @@ impl Plan {
     }
 
     /// Returns the names of the plan's columns.
-    pub(crate) fn names(&self) -> Vec<String> {
+    pub fn names(&self) -> Vec<String> {
         self.columns.iter().map(|column| column.name.clone()).collect()
     }
 

@@ -30,10 +30,13 @@ const BYTES_PER_TEXT_BYTE: usize = 128;
 /// The estimated memory of one column of one node of a plan.
 const BYTES_PER_COLUMN: usize = 256;
 
+/// A script that is one `SELECT`, and that statement.
+type ParsedQuery = (Arc<Script>, Arc<Located>);
+
 /// The recent queries of all sessions of an engine.
 pub struct QueryCache {
     /// Scripts that are one `SELECT`, by their name and their text.
-    scripts: Cache<(String, String), (Arc<Script>, Arc<Located>), EstimatedBytes>,
+    scripts: Cache<(String, String), ParsedQuery, EstimatedBytes>,
     plans: Cache<PlanKey, Arc<CachedPlan>, EstimatedBytes>,
 }
 
