@@ -110,3 +110,17 @@ def test_first_rows_that_spill(reference):
     query = "SELECT k, arg_max(name, id), arg_min(id, name) FROM t GROUP BY k"
     reference.check(query, "--set=memory_limit=8MB")
     assert "spilled" in reference.plan(f"EXPLAIN ANALYZE {query}", "--set=memory_limit=8MB", "--threads=3")
+
+
+def test_calendar_fields_of_days_that_come_in_any_order(reference):
+    time = "TIMESTAMP '1965-01-01' + to_minutes(pick(range, 1, 9000) * 1024 * 60 // 43)"
+    reference.table("t", f"SELECT range AS id, sometimes(range, 2, {time}) AS ts FROM range(30000)")
+    units = ", ".join(f"date_trunc('{unit}', ts)::TIMESTAMP AS {unit}_start" for unit in ["week", "month", "quarter"])
+    reference.check(f"SELECT id, year(ts), month(ts), day(ts::DATE), week(ts), date_part('doy', ts), {units} FROM t")
+
+
+def test_doubles_become_the_decimals_that_they_are_printed_as(reference):
+    value = "(pick(range, 1, 2000000) - 1000000) * 10 ** (pick(range, 2, 18) - 6)"
+    reference.table("t", f"SELECT x, x::TEXT AS text FROM (SELECT round({value}, 5) AS x FROM range(30000))")
+    differs = " OR ".join(f"x::DECIMAL(38, {scale}) <> text::DECIMAL(38, {scale})" for scale in [0, 2, 5, 16])
+    reference.check(f"SELECT count(*) FILTER (WHERE {differs}), count(*) FROM t", model="SELECT 0, 30000")

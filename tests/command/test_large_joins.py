@@ -96,3 +96,36 @@ def test_a_match_keeps_the_right_row_of_an_asof_join_alive(tailrace, write, sett
         tables += f"CREATE TABLE {name} (WATERMARK FOR ts AS ts) WITH (path = '{name}.csv');"
     query = "SET state_ttl = '10 seconds'; SELECT a.v, b.v FROM a ASOF LEFT JOIN b ON a.k = b.k AND a.ts >= b.ts"
     assert tailrace.lines(tables + query, *settings) == ["8,0", "18,0", "27,0", "38,", "39,", "41,40"]
+
+
+def make_impressions_and_clicks(reference, delay, lateness=0):
+    for name, rows, step in [("impressions", 120_000, 1), ("clicks", 6_000, 20)]:
+        reference.table(
+            name,
+            f"""SELECT id, sometimes(id, 1, word(id // 3 + pick(id, 2, 5))) AS k, pick(id, 3, 2) AS kind,
+                TIMESTAMP '2026-01-01' + to_seconds(id // 10 - (id % 1000 = 999)::INT * {lateness}) AS ts
+            FROM (SELECT range * {step} AS id FROM range({rows}))""",
+            watermark_delay=delay,
+        )
+    return "i.k = c.k AND i.kind = c.kind AND c.ts BETWEEN i.ts AND i.ts + INTERVAL '1 second'"
+
+
+@pytest.mark.parametrize("delay", [None, "0 seconds"])
+@pytest.mark.parametrize(
+    ("query", "is_reduced"),
+    [
+        ("SELECT i.id, c.id AS click FROM impressions i JOIN clicks c ON {}", True),
+        ("SELECT i.id, c.id AS click FROM clicks c JOIN impressions i ON {} WHERE c.id % 3 > 0", True),
+        ("SELECT i.id FROM impressions i WHERE EXISTS (SELECT * FROM clicks c WHERE {})", True),
+        ("SELECT i.id, c.id AS click FROM impressions i LEFT JOIN clicks c ON {}", False),
+    ],
+)
+def test_an_interval_join_drops_the_rows_whose_keys_a_small_side_lacks(reference, query, is_reduced, delay):
+    query = query.format(make_impressions_and_clicks(reference, delay))
+    assert ("probe look-up table" in reference.plan(f"EXPLAIN {query}")) == is_reduced
+    reference.check(query)
+
+
+def test_late_rows_are_counted_though_their_keys_match_nothing(reference):
+    condition = make_impressions_and_clicks(reference, "0 seconds", lateness=30)
+    assert "120 late" in reference.run(f"SELECT count(*) FROM impressions i JOIN clicks c ON {condition}").stderr

@@ -198,3 +198,16 @@ def test_a_running_mode_is_the_least_of_the_most_frequent_values(reference, fram
         modes.append(min(ranked, default=(0, None))[1])
     reference.duckdb.register("modes", pa.table({"id": range(len(modes)), "mode": modes}))
     reference.check(over([f"mode({column})"], [frame])[0], model="FROM modes", settings=SETTINGS)
+
+
+@pytest.mark.parametrize("value", ["v", "name"])
+def test_a_distinct_count_with_no_key_adds_up_slices_of_the_values(reference, value):
+    make_events(reference, rows=510_000, seconds=12)
+    aggregates = f"""count(DISTINCT {value}), count(*), sum(v), avg(v), sum(v / 4.0)::DOUBLE, max(name),
+        min(name) FILTER (WHERE id = 77), min(v::DOUBLE) FILTER (WHERE id % 100000 = 5), count(k)"""
+    by_key = [windowed(*window, aggregates, delay=0) for window in [("HOP", 4, 8), ("CUMULATE", 5, 10)]]
+    windows = [[sql.replace(", k,", ",").removesuffix(", k") for sql in pair] for pair in by_key]
+    for query, model in [*windows, (f"SELECT {aggregates} FROM t", None)]:
+        assert "slice_of" in reference.plan(f"EXPLAIN {query}")
+        reference.check(query, model=model, settings=[["--threads=3"]])
+    reference.check(f"SELECT {aggregates} FROM t WHERE id::TEXT || name = 'none' OR id + 0 < 0")
