@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef, UInt32Array, new_null_array};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::{interleave, take};
 use arrow::datatypes::DataType;
 use tailrace_common::Result;
@@ -80,16 +81,17 @@ impl RowStore {
                 .map(|slot| (*slot, new_null_array(&self.type_of(*slot).unwrap_or_else(|| ty(*slot)), 0)))
                 .collect());
         }
-        if let (1, Some((first, batch)), false) =
-            (self.batches.len(), self.batches.front(), pointers.contains(&NOWHERE))
-        {
-            if pointers.is_sorted_by(|a, b| a + 1 == *b) {
+        let has_gaps = pointers.contains(&NOWHERE);
+        if let (1, Some((first, batch))) = (self.batches.len(), self.batches.front()) {
+            if !has_gaps && pointers.is_sorted_by(|a, b| a + 1 == *b) {
                 let run = |slot: &Slot| {
                     Ok((*slot, batch.column(*slot)?.slice((pointers[0] - first) as usize, pointers.len())))
                 };
                 return slots.iter().map(run).collect();
             }
-            let rows = UInt32Array::from_iter_values(pointers.iter().map(|pointer| (pointer - first) as u32));
+            let row = |pointer: &u64| if *pointer == NOWHERE { 0 } else { (pointer - first) as u32 };
+            let nulls = has_gaps.then(|| BooleanBuffer::collect_bool(pointers.len(), |at| pointers[at] != NOWHERE));
+            let rows = UInt32Array::new(pointers.iter().map(row).collect(), nulls.map(Into::into));
             return slots.iter().map(|slot| Ok((*slot, take(batch.column(*slot)?, &rows, None)?))).collect();
         }
         // Only the batches that are pointed to are interleaved. Number 0 stands for `NOWHERE`.
@@ -116,7 +118,7 @@ impl RowStore {
             let arrays =
                 used.iter().map(|batch| Ok(batch.column(*slot)?.as_ref())).collect::<Result<Vec<&dyn Array>>>()?;
             let ty = self.type_of(*slot).unwrap_or_else(|| ty(*slot));
-            let none = new_null_array(&ty, usize::from(pointers.contains(&NOWHERE)));
+            let none = new_null_array(&ty, usize::from(has_gaps));
             Ok((*slot, interleave(&[&[none.as_ref()], &arrays[..]].concat(), &positions)?))
         };
         slots.iter().map(column).collect()

@@ -127,6 +127,8 @@ pub struct RangeIndex {
     first_codes: Vec<i64>,
     /// The levels of the tree, from the second code at each position up. There are none if there is one bound.
     minima: Vec<Vec<i64>>,
+    /// The least second code of a key's rows up to each position.
+    running_minima: Vec<i64>,
 }
 
 impl RangeIndex {
@@ -138,20 +140,34 @@ impl RangeIndex {
             sorted[ends[0] as usize..ends[1] as usize].sort_unstable();
         }
         let (first_codes, rows): (Vec<i64>, Vec<u32>) = sorted.into_iter().unzip();
-        let leaves = codes.get(1).map(|codes| rows.iter().map(|row| codes[*row as usize]).collect());
+        let leaves = codes.get(1).map(|codes| Vec::from_iter(rows.iter().map(|row| codes[*row as usize])));
+        let mut running_minima = leaves.clone().unwrap_or_default();
+        for ends in starts.windows(2).filter(|_| leaves.is_some()) {
+            for position in ends[0] as usize + 1..ends[1] as usize {
+                running_minima[position] = running_minima[position].min(running_minima[position - 1]);
+            }
+        }
         let parents = |level: &Vec<i64>| {
             let least = |children: &[i64]| children.iter().copied().fold(i64::MAX, i64::min);
             (level.len() > 1).then(|| level.chunks(FANOUT).map(least).collect())
         };
         let minima = std::iter::successors(leaves, parents).collect();
-        Ok(RangeIndex { encoders, rows, first_codes, minima })
+        Ok(RangeIndex { encoders, rows, first_codes, minima, running_minima })
     }
 
     /// Returns the memory that the index holds.
     pub fn size_bytes(&self) -> usize {
         let dictionaries = self.encoders.iter().flat_map(|encoder| &encoder.dictionary);
-        let tree: usize = self.minima.iter().map(Vec::len).sum();
+        let tree: usize = self.minima.iter().chain([&self.running_minima]).map(Vec::len).sum();
         12 * self.rows.len() + 8 * tree + dictionaries.map(Array::get_buffer_memory_size).sum::<usize>()
+    }
+
+    /// Narrows the first positions of a key to their last few, if no earlier one has a second code within `limit`. That
+    /// is so where intervals seldom overlap, and spares a walk through the tree.
+    fn last_few(&self, positions: Range<usize>, limit: i64) -> Range<usize> {
+        let mut latest = positions.clone().rev().take(FANOUT);
+        let failing = latest.find(|position| self.running_minima.get(*position).is_some_and(|least| *least > limit));
+        failing.map_or(positions.start, |position| position + 1)..positions.end
     }
 
     /// Removes from `positions` all up to the first whose second code is within `limit`, and returns that one's row.
@@ -198,7 +214,7 @@ impl RangeCursor {
         let passing = index.first_codes[rows.clone()].partition_point(|code| *code <= limits[0]);
         self.run = 0..0;
         self.found.clear();
-        self.positions = rows.start..rows.start + passing;
+        self.positions = index.last_few(rows.start..rows.start + passing, limits[1]);
         self.limit = limits[1];
         if !in_row_order {
             return;

@@ -32,18 +32,34 @@ pub struct Axis {
 /// A hash table, and the text that its accumulators point to.
 pub struct EntryStore {
     pub table: HashTable,
-    /// The texts that `MIN`, `MAX` and first rows keep. Accumulators point to the boxes.
+    /// The texts that `MIN` and `MAX` keep. Accumulators point to the boxes.
     #[allow(clippy::vec_box)]
-    pub extremes: Vec<Box<Vec<u8>>>,
+    extremes: Vec<Box<Vec<u8>>>,
+    /// The texts of first rows, in blocks that are never reallocated.
+    arena: Vec<Vec<u8>>,
 }
 
 impl EntryStore {
     pub fn new(table: HashTable) -> EntryStore {
-        EntryStore { table, extremes: vec![] }
+        EntryStore { table, extremes: vec![], arena: vec![] }
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.table.size_bytes() + self.extremes.iter().map(|text| 32 + text.capacity()).sum::<usize>()
+        let extremes = self.extremes.iter().map(|text| 32 + text.capacity());
+        self.table.size_bytes() + extremes.chain(self.arena.iter().map(Vec::capacity)).sum::<usize>()
+    }
+
+    /// Returns the address of some bytes that stay in place for as long as the store lives.
+    fn allocate(&mut self, bytes: usize) -> *mut u8 {
+        const MAX_BLOCK_BYTES: usize = 1 << 20;
+        let (used, capacity) = self.arena.last().map_or((0, 0), |block| (block.len(), block.capacity()));
+        if used + bytes > capacity {
+            self.arena.push(Vec::with_capacity((2 * capacity).min(MAX_BLOCK_BYTES).max(bytes)));
+        }
+        let Some(block) = self.arena.last_mut() else { return null_mut() };
+        let start = block.len();
+        block.resize(start + bytes, 0);
+        block.as_mut_ptr().wrapping_add(start)
     }
 }
 
@@ -219,19 +235,22 @@ pub unsafe extern "C" fn extreme(
     accumulator
 }
 
-/// Copies a text to the memory that `owner` points to, which is allocated if that is null. Returns the copy's address.
-pub unsafe extern "C" fn replace(
-    context: &mut LoopContext,
-    owner: &mut *mut Vec<u8>,
-    address: u64,
-    length: u64,
-) -> *const u8 {
-    // SAFETY: a loop that groups has a store, the text is a live value, and an owner is null or was set here.
-    let (store, value, kept) = unsafe { (&mut *context.store, text(address, length), owner.as_mut()) };
-    let kept = kept.unwrap_or_else(|| store.extremes.push_mut(Box::default()));
-    value.clone_into(kept);
-    *owner = kept;
-    kept.as_ptr()
+/// Replaces the text that a first row keeps, given its length, its address and the room there. The room at least doubles
+/// when it is too small, so the copies that are left behind take less memory than the latest.
+pub unsafe extern "C" fn replace(context: &mut LoopContext, kept: &mut [u64; 3], address: u64, length: u64) -> u64 {
+    let [kept_length, kept_address, room] = kept;
+    // SAFETY: a loop that groups has a store, and the text is a live value. The room is zero, or was allocated here.
+    unsafe {
+        if length > *room {
+            *room = length.max(2 * *room).next_multiple_of(16);
+            *kept_address = (*context.store).allocate(*room as usize) as u64;
+        }
+        if length > 0 {
+            (*kept_address as *mut u8).copy_from_nonoverlapping(address as *const u8, length as usize);
+        }
+    }
+    *kept_length = length;
+    0
 }
 
 /// Returns -1, 0 or 1 as text `a` is less than, equal to or greater than text `b`.

@@ -126,7 +126,7 @@ impl RowLayout {
             match portable_type(accumulator) {
                 _ if let Some(order) = &accumulator.first_row => {
                     let states = Vec::from_iter(rows.clone().map(|row| &row[at..]));
-                    // SAFETY: such an accumulator is a row of that layout, whose text is among its store's extremes.
+                    // SAFETY: such an accumulator is a row of that layout, whose text is in its store's arena.
                     let fields = unsafe { RowLayout::of_first_row(accumulator).values(states.iter().copied()) }?;
                     let packed = order.pack.run(&Vec::from_iter(fields.into_iter().map(Into::into)), states.len())?;
                     Ok(arrow::compute::nullif(

@@ -198,6 +198,7 @@ impl Evidence {
             self.fractions += 1;
             size
         } else if matches!(digits, [_, _, _, _, b'-', _, _, b'-', ..])
+            || digits.iter().any(|byte| matches!(byte, b'/' | b':'))
             || (digits.first().is_some_and(u8::is_ascii_alphabetic) && number::float::<f64>(text).is_none())
         {
             // A date or a word is not worth respelling.
@@ -233,13 +234,15 @@ impl Evidence {
         if let Some(moment) = time::iso(text) {
             return Some(moment);
         }
+        // Every date has a day and a year of four digits.
+        text.iter().filter(|byte| byte.is_ascii_digit()).nth(4)?;
         let day = time::parse(text, DayOrder::DayFirst);
         let month = time::parse(text, DayOrder::MonthFirst);
         match (day, month) {
             (Some(_), None) => self.day_first += 1,
             (None, Some(_)) => self.month_first += 1,
-            _ if day != month && time::parse(text, DayOrder::Unknown).is_none() => {
-                _ = self.either_order.get_or_insert_with(|| quoted(text))
+            _ if day != month && self.either_order.is_none() && time::parse(text, DayOrder::Unknown).is_none() => {
+                self.either_order = Some(quoted(text))
             }
             _ => {}
         }

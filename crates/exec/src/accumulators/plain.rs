@@ -138,6 +138,16 @@ impl<const SIGN: i8> Monoid for Wide<SIGN> {
 /// The least or the greatest text or byte string, as the ordering is `Less` or `Greater`.
 pub struct Extreme(pub std::cmp::Ordering);
 
+impl Extreme {
+    /// Copies a text only if it is to be kept.
+    #[inline]
+    fn offer(&self, state: &mut Option<Arc<[u8]>>, text: &[u8]) {
+        if state.as_ref().is_none_or(|kept| text.cmp(kept) == self.0) {
+            *state = Some(text.into());
+        }
+    }
+}
+
 impl Monoid for Extreme {
     type State = Option<Arc<[u8]>>;
 
@@ -157,16 +167,19 @@ impl Monoid for Extreme {
 
     fn adder(&self, args: &[ArrayRef]) -> impl Fn(&mut Self::State, usize) {
         let bytes = bytes(&args[0]);
-        move |state, row| {
-            if state.as_ref().is_none_or(|kept| bytes.value(row).cmp(kept) == self.0) {
-                *state = Some(bytes.value(row).into());
-            }
-        }
+        move |state, row| self.offer(state, bytes.value(row))
     }
 
     fn read<'a>(&self, array: &'a dyn Array, start: usize) -> impl Iterator<Item = Self::State> + 'a {
         let bytes = bytes(array);
         (start..array.len()).map(move |row| bytes.is_valid(row).then(|| bytes.value(row).into()))
+    }
+
+    fn take_in(&self, states: &mut [Self::State], array: &dyn Array, start: usize, targets: &[u32]) {
+        let texts = bytes(array);
+        for (target, row) in targets.iter().zip(start..).filter(|(_, row)| texts.is_valid(*row)) {
+            self.offer(&mut states[*target as usize], texts.value(row));
+        }
     }
 
     fn portable(&self, states: Vec<Self::State>, ty: &DataType) -> Result<ArrayRef> {

@@ -1,7 +1,7 @@
 //! Generates the code for `first_value`, `arg_max` and their like, which keep the fields of a group's first row.
 //!
 //! The state is a row of words. The top bit of its first word says that there is a row, and the third word of a text
-//! points to the memory that holds its copy.
+//! is the room that its copy has.
 
 use arrow::datatypes::DataType;
 use cranelift_codegen::ir::condcodes::IntCC;
@@ -62,9 +62,8 @@ impl Generator<'_> {
         self.store_words(state, 0, &[first]);
         for (ty, at) in &layout.values {
             if is_text(ty) {
-                let owner = self.b.ins().iadd_imm_s(state, 8 * (*at as i64 + 2));
-                let copy = self.call(runtime::replace as *const (), &[self.context, owner, words[at + 1], words[*at]]);
-                self.store_words(state, *at, &[words[*at], copy]);
+                let kept = self.b.ins().iadd_imm_s(state, 8 * *at as i64);
+                self.call(runtime::replace as *const (), &[self.context, kept, words[at + 1], words[*at]]);
             } else {
                 self.store_words(state, *at, &words[*at..at + crate::words::value_words(ty)]);
             }

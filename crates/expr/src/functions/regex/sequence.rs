@@ -3,7 +3,7 @@
 //! Such a pattern is a sequence of literals and runs of characters. This follows only the first way through it that a
 //! backtracking search would try. If that way matches, it is the match. If not, the `regex` crate decides.
 
-use memchr::memmem;
+use memchr::memmem::{Finder, FinderRev};
 use regex_automata::util::primitives::NonMaxUsize;
 use regex_syntax::hir::{Class, Hir, HirKind, Look};
 use tailrace_common::text::json::find_either;
@@ -18,7 +18,7 @@ pub(super) struct Sequence {
 
 #[derive(Clone)]
 enum Piece {
-    Literal(Box<[u8]>),
+    Literal(Box<Literal>),
     Run(Box<Run>),
     /// The start or the end of a group, by the number of its slot.
     Mark(usize),
@@ -38,7 +38,7 @@ struct Run {
     max: usize,
     is_greedy: bool,
     /// The literal after the run, if the run could swallow it, or is reluctant.
-    until: Option<Box<[u8]>>,
+    until: Option<Box<Literal>>,
 }
 
 impl Run {
@@ -87,21 +87,33 @@ impl Run {
             let splits_character = text.get(length).is_some_and(|byte| byte & 0xC0 == 0x80);
             return (!splits_character).then_some(length);
         };
-        let rest = &text[self.min..text.len().min(longest + literal.len())];
-        Some(self.min + if self.is_greedy { memmem::rfind(rest, literal) } else { find(rest, literal) }?)
+        let rest = &text[self.min..text.len().min(longest + literal.bytes().len())];
+        Some(self.min + if self.is_greedy { literal.backward.rfind(rest) } else { literal.forward.find(rest) }?)
     }
 }
 
-#[inline]
-fn find(text: &[u8], literal: &[u8]) -> Option<usize> {
-    let first = find_either(text, 0, literal[0], literal[0]);
-    if text[first..].starts_with(literal) { Some(first) } else { Some(first + memmem::find(&text[first..], literal)?) }
+/// Some text, and the means to search for it from either end.
+#[derive(Clone)]
+struct Literal {
+    forward: Finder<'static>,
+    backward: FinderRev<'static>,
+}
+
+impl Literal {
+    fn new(text: &[u8]) -> Literal {
+        Literal { forward: Finder::new(text).into_owned(), backward: FinderRev::new(text).into_owned() }
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        self.forward.needle()
+    }
 }
 
 fn flatten(tree: &Hir, pieces: &mut Vec<Piece>) -> Option<()> {
     match tree.kind() {
         HirKind::Empty => {}
-        HirKind::Literal(literal) => pieces.push(Piece::Literal(literal.0.clone())),
+        HirKind::Literal(literal) => pieces.push(Piece::Literal(Literal::new(&literal.0).into())),
         HirKind::Class(_) => pieces.push(Piece::Run(Run::new(tree, 1, Some(1), true)?.into())),
         HirKind::Repetition(repeat) => {
             pieces.push(Piece::Run(Run::new(&repeat.sub, repeat.min, repeat.max, repeat.greedy)?.into()))
@@ -136,7 +148,11 @@ impl Sequence {
                 && run.min < run.max
             {
                 is_forced &= match first_unmarked(later) {
-                    Some(Piece::Literal(literal)) if run.is_greedy && !run.has_byte[usize::from(literal[0])] => true,
+                    Some(Piece::Literal(literal))
+                        if run.is_greedy && !run.has_byte[usize::from(literal.bytes()[0])] =>
+                    {
+                        true
+                    }
                     Some(Piece::Literal(literal)) => {
                         run.until = Some(literal.clone());
                         false
@@ -156,7 +172,7 @@ impl Sequence {
     /// Looks for the first match, and writes where its groups start and end. Returns `None` if it cannot tell.
     pub fn search(&self, text: &[u8], slots: &mut [Option<NonMaxUsize>]) -> Option<bool> {
         let start = match first_unmarked(&self.pieces) {
-            Some(Piece::Literal(literal)) => find(text, literal),
+            Some(Piece::Literal(literal)) => literal.forward.find(text),
             Some(Piece::Run(run)) if run.min > 0 => {
                 text.iter().position(|byte| run.has_byte[usize::from(*byte)] || !byte.is_ascii())
             }
@@ -166,6 +182,7 @@ impl Sequence {
         for piece in &self.pieces {
             match piece {
                 Piece::Literal(literal) => {
+                    let literal = literal.bytes();
                     let found = text[at..].get(..literal.len())?;
                     found.iter().zip(literal).all(|(a, b)| a == b).then_some(())?;
                     at += literal.len();

@@ -1,4 +1,4 @@
-//! Holds the groups that wait for their window outside the [`PaneSlider`](super::slide::Slide): large panes, and panes
+//! Holds the groups that wait for their window outside the [`PaneSlider`](super::slide::PaneSlider): large panes, and panes
 //! that have spilled.
 //!
 //! A window that has too many keys for the cache, or for the memory limit, is merged here a bucket at a time. Only the
