@@ -124,3 +124,15 @@ def test_doubles_become_the_decimals_that_they_are_printed_as(reference):
     reference.table("t", f"SELECT x, x::TEXT AS text FROM (SELECT round({value}, 5) AS x FROM range(30000))")
     differs = " OR ".join(f"x::DECIMAL(38, {scale}) <> text::DECIMAL(38, {scale})" for scale in [0, 2, 5, 16])
     reference.check(f"SELECT count(*) FILTER (WHERE {differs}), count(*) FROM t", model="SELECT 0, 30000")
+
+
+@pytest.mark.parametrize("keys", ["name", "name, small", "day, small, wide", "nothing, name", "small, huge"])
+def test_medians_by_keys_in_small_ranges(reference, keys):
+    reference.table(
+        "t",
+        """SELECT pick(id, 1, 1000) AS v, sometimes(id, 2, word(pick(id, 2, 9))) AS name, NULL::INT AS nothing,
+            sometimes(id, 3, pick(id, 3, 5) - 2)::SMALLINT AS small, DATE '2026-01-01' + (id // 5000)::INT AS day,
+            9223372036854775807 - pick(id, 4, 3) AS wide, (pick(id, 5, 3) - 1) * 9223372036854775807 AS huge
+        FROM (SELECT range AS id FROM range(30000))""",
+    )
+    reference.check(f"SELECT {keys}, median(v), count(*) FROM t GROUP BY {keys}")

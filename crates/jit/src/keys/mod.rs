@@ -2,10 +2,12 @@
 
 mod dense;
 pub(crate) mod parallel;
+mod slots;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, DictionaryArray, Int32Array};
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use arrow::compute::take;
 use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use tailrace_common::Result;
 use tailrace_expr::Expr;
@@ -13,6 +15,7 @@ use tailrace_kernels::{CHUNK_ROWS, HashTable, Selection};
 use tailrace_plan::source::Column;
 
 use self::dense::DenseIds;
+use self::slots::Slots;
 use crate::compiled::CompiledLoop;
 use crate::program::{LoopOutput, Program, Scope};
 use crate::runtime::{EntryStore, LoopContext, text};
@@ -89,12 +92,8 @@ impl KeyTable {
         if keys.is_empty() {
             return Ok(vec![0; rows]);
         }
-        if let [key] = keys
-            && let Some(coded) = key.as_dictionary_opt::<Int32Type>()
-            && coded.null_count() == 0
-            && coded.values().len() <= 4 * rows
-        {
-            return self.by_code(coded);
+        if let Some(slots) = Slots::of(keys, rows) {
+            return self.by_slot(keys, slots);
         }
         if self.recent.0 == keys {
             return Ok(self.recent.1.clone());
@@ -112,28 +111,15 @@ impl KeyTable {
         Ok(ids)
     }
 
-    /// Looks up each value of a dictionary that the rows use just once.
-    fn by_code(&mut self, coded: &DictionaryArray<Int32Type>) -> Result<Vec<u32>> {
-        const UNUSED: u32 = u32::MAX;
-        let codes = coded.keys().values();
-        let mut ids = vec![UNUSED; coded.values().len()];
-        let mut used = vec![0; ids.len() + 1];
-        let mut count = 0;
-        for chunk in codes.chunks(256) {
-            for code in chunk {
-                used[count] = *code;
-                count += usize::from(std::mem::replace(&mut ids[*code as usize], 0) == UNUSED);
-            }
-            if count == ids.len() {
-                break;
-            }
+    /// Hashes only the first row of each slot.
+    fn by_slot(&mut self, keys: &[ArrayRef], slots: Slots) -> Result<Vec<u32>> {
+        let first_rows = UInt32Array::from(slots.first_rows());
+        let distinct = keys.iter().map(|key| take(key, &first_rows, None)).collect::<Result<Vec<_>, _>>()?;
+        let mut ids = vec![0; slots.count];
+        for (row, id) in first_rows.values().iter().zip(self.by_hash(&distinct, first_rows.len())?) {
+            ids[slots.of_rows[*row as usize] as usize] = id;
         }
-        used.truncate(count);
-        let values = DictionaryArray::try_new(Int32Array::from(used.clone()), coded.values().clone())?;
-        for (code, id) in used.into_iter().zip(self.by_hash(&[Arc::new(values)], count)?) {
-            ids[code as usize] = id;
-        }
-        Ok(codes.iter().map(|code| ids[*code as usize]).collect())
+        Ok(slots.of_rows.into_iter().map(|slot| ids[slot as usize]).collect())
     }
 
     /// Returns the text of the key with some id, in a table whose only column is text.
