@@ -193,7 +193,8 @@ mod tests {
     #[test]
     fn a_sequence_finds_the_groups_that_the_automaton_finds() {
         let random = &mut StdRng::seed_from_u64(7);
-        let atoms = ["a", "b", " ", "é", "ab", "[ab]", "[^ ]", "[^a]", r"\w", ".", "[^ab]", "[aé]"];
+        let atoms =
+            ["a", "b", " ", "é", "ab", "[ab]", "[^ ]", "[^a]", r"\w", ".", "[^ab]", "[aé]", "(?:a|b |ab)", "(?:ab)"];
         let quantifiers = ["", "", "", "+", "+", "*", "?", "+?", "*?", "{2}", "{1,2}", "{2,}"];
         let mut decided = 0;
         for _ in 0..1500 {

@@ -384,8 +384,13 @@ impl Groups {
             return Ok(vec![Arc::new(Text::from_iter((0..rows).map(|row| searcher.group(texts.get(row)?, 0))))]);
         }
         let mut columns = Vec::from_iter(self.wanted.iter().map(|_| StringBuilder::with_capacity(rows, 0)));
+        // After a join or `UNNEST`, a text is often in several rows in turn, and its groups are still captured.
+        let mut latest = None;
         for row in 0..rows {
-            let text = texts.get(row).filter(|text| searcher.capture_first(text));
+            let text = texts.get(row).filter(|text| {
+                latest.take_if(|(earlier, _)| earlier != text);
+                latest.get_or_insert_with(|| (*text, searcher.capture_first(text))).1
+            });
             for (column, group) in columns.iter_mut().zip(&self.wanted) {
                 column.append_option(text.and_then(|text| Some(&text[searcher.captured(*group)?])));
             }

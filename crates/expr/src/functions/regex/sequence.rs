@@ -1,14 +1,15 @@
 //! Matches the patterns that take log lines apart several times as fast as an automaton that notes groups.
 //!
-//! Such a pattern is a sequence of literals and runs of characters. This follows only the first way through it that a
-//! backtracking search would try. If that way matches, it is the match. If not, the `regex` crate decides.
+//! Such a pattern is a sequence of literals, choices among literals, and runs of characters. This follows only the first
+//! way through it that a backtracking search would try. If that way matches, it is the match. If not, the `regex`
+//! crate decides.
 
 use memchr::memmem::{Finder, FinderRev};
 use regex_automata::util::primitives::NonMaxUsize;
 use regex_syntax::hir::{Class, Hir, HirKind, Look};
 use tailrace_common::text::json::find_either;
 
-/// A pattern with no alternatives.
+/// A pattern that is a sequence of pieces.
 #[derive(Clone)]
 pub(super) struct Sequence {
     pieces: Vec<Piece>,
@@ -19,6 +20,8 @@ pub(super) struct Sequence {
 #[derive(Clone)]
 enum Piece {
     Literal(Box<Literal>),
+    /// Literals in the order that they are tried. An optional one is a choice between it and nothing.
+    Choice(Vec<Box<[u8]>>),
     Run(Box<Run>),
     /// The start or the end of a group, by the number of its slot.
     Mark(usize),
@@ -110,11 +113,27 @@ impl Literal {
     }
 }
 
+/// Returns the alternatives of a pattern, if they are all literals.
+fn literals(tree: &Hir) -> Option<Vec<Box<[u8]>>> {
+    let literal = |tree: &Hir| if let HirKind::Literal(literal) = tree.kind() { Some(literal.0.clone()) } else { None };
+    match tree.kind() {
+        HirKind::Alternation(alternatives) => alternatives.iter().map(literal).collect(),
+        _ => Some(vec![literal(tree)?]),
+    }
+}
+
 fn flatten(tree: &Hir, pieces: &mut Vec<Piece>) -> Option<()> {
     match tree.kind() {
         HirKind::Empty => {}
         HirKind::Literal(literal) => pieces.push(Piece::Literal(Literal::new(&literal.0).into())),
         HirKind::Class(_) => pieces.push(Piece::Run(Run::new(tree, 1, Some(1), true)?.into())),
+        HirKind::Alternation(_) => pieces.push(Piece::Choice(literals(tree)?)),
+        HirKind::Repetition(repeat)
+            if (repeat.min, repeat.max, repeat.greedy) == (0, Some(1), true)
+                && let Some(literals) = literals(&repeat.sub).filter(|literals| literals.concat().len() > 1) =>
+        {
+            pieces.push(Piece::Choice(literals.into_iter().chain([Box::default()]).collect()))
+        }
         HirKind::Repetition(repeat) => {
             pieces.push(Piece::Run(Run::new(&repeat.sub, repeat.min, repeat.max, repeat.greedy)?.into()))
         }
@@ -126,7 +145,7 @@ fn flatten(tree: &Hir, pieces: &mut Vec<Piece>) -> Option<()> {
             pieces.push(Piece::Mark(2 * group.index as usize + 1));
         }
         HirKind::Concat(parts) => parts.iter().try_for_each(|part| flatten(part, pieces))?,
-        HirKind::Look(_) | HirKind::Alternation(_) => return None,
+        HirKind::Look(_) => return None,
     }
     Some(())
 }
@@ -141,7 +160,7 @@ impl Sequence {
         let mut pieces = vec![Piece::Mark(0)];
         flatten(tree, &mut pieces)?;
         pieces.push(Piece::Mark(1));
-        let mut is_forced = true;
+        let mut is_forced = !pieces.iter().any(|piece| matches!(piece, Piece::Choice(_)));
         let mut rest = &mut pieces[..];
         while let [piece, later @ ..] = rest {
             if let Piece::Run(run) = piece
@@ -187,6 +206,7 @@ impl Sequence {
                     found.iter().zip(literal).all(|(a, b)| a == b).then_some(())?;
                     at += literal.len();
                 }
+                Piece::Choice(literals) => at += literals.iter().find(|literal| text[at..].starts_with(literal))?.len(),
                 Piece::Run(run) => at += run.length(&text[at..])?,
                 Piece::Mark(slot) => slots[*slot] = NonMaxUsize::new(at),
                 Piece::TextStart => (at == 0).then_some(())?,
