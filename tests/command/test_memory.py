@@ -136,16 +136,19 @@ def test_only_the_query_that_grew_fails(tailrace):
         assert db.execute("SELECT count(*) FROM system.queries WHERE error LIKE 'out of memory%'").fetchone() == (1,)
 
 
-def test_a_full_table_refuses_rows_until_there_is_room(db):
-    db.execute(tables(rows=20_000) + "SET memory_limit = '2MB'; CREATE TABLE t (id BIGINT, value BIGINT, word TEXT)")
-    insert = "INSERT INTO t SELECT id + {}, value, word FROM a"
-    with pytest.raises(errors.OutOfMemory, match="the rows of t grew"):  # noqa: PT012
-        for turn in range(100):
-            db.execute(insert.format(turn))
-    assert db.execute("SELECT count(*) FROM t").fetchone() == (turn * 20_000,)
-    db.execute("DELETE FROM t WHERE value < 100")
-    db.execute("SET memory_limit = 'auto'")
-    assert db.execute(insert.format(0)).rowcount == 20_000
+def test_a_full_table_refuses_rows_until_there_is_room(tailrace):
+    with tailrace.serve("--set", "memory_limit=4MB").connect() as db:
+        db.execute(tables(rows=20_000) + "CREATE TABLE t (id BIGINT, value BIGINT, word TEXT)")
+        db.execute("SET memory_limit = '1GB'")
+        insert = "INSERT INTO t SELECT id + {}, value, word FROM a"
+        with pytest.raises(errors.OutOfMemory, match=r"the rows of t grew .* memory_limit is 4 MB"):  # noqa: PT012
+            for turn in range(100):
+                db.execute(insert.format(turn))
+        assert db.execute("SELECT count(*) FROM t").fetchone() == (turn * 20_000,)
+        assert db.execute("DELETE FROM t WHERE value < 100").rowcount > 0
+        db.execute("TRUNCATE t")
+        db.execute("SELECT * FROM system.arrangements")
+        assert db.execute(insert.format(0)).rowcount == 20_000
 
 
 def test_one_session_s_low_limit_fails_no_other_s_view(server, db):
@@ -154,9 +157,55 @@ def test_one_session_s_low_limit_fails_no_other_s_view(server, db):
     with server.connect() as other:
         other.execute("SET memory_limit = '1MB'")
         with pytest.raises(errors.OutOfMemory):
-            other.execute("INSERT INTO t VALUES (-1, 'a')")
+            other.execute("INSERT INTO t SELECT id, word FROM a")
+        other.execute("INSERT INTO t VALUES (-1, 'a')")
     db.execute("INSERT INTO s VALUES (-1); INSERT INTO t VALUES (-1, 'b')")
-    assert db.execute("SELECT n FROM v").fetchone() == (1,)
+    assert db.execute("SELECT n FROM v").fetchone() == (2,)
+
+
+NUMBERS = (
+    "CREATE TABLE g (i BIGINT) WITH (connector = 'generator', 'number-of-rows' = {}, 'fields.i.kind' = 'sequence');"
+)
+WORDS = " ".join(f"WHEN i % 1000 = {k} THEN 'text ' || (i + {k})" for k in range(1000))
+
+
+@pytest.mark.parametrize(
+    ("rows", "query", "expected"),
+    [
+        (10_000, "SELECT sum(j) FROM g, UNNEST(range(0, i)) AS u (j)", lambda i: i * (i - 1) // 2),
+        (10_000, "SELECT sum(octet_length(repeat('ab', 20000 + i::INT))) FROM g", lambda i: 40000 + 2 * i),
+        (100_000, f"SELECT sum(length(CASE {WORDS} END)) FROM g", lambda i: len(f"text {i + i % 1000}")),
+    ],
+    ids=["unnest", "repeat", "case"],
+)
+def test_rows_that_grow_are_worked_on_in_pieces(tailrace, rows, query, expected):
+    run = tailrace.start(NUMBERS.format(rows) + query, *LOW)
+    lines = run.stdout.read().decode().splitlines()
+    peak_kilobytes = os.wait4(run.pid, 0)[2].ru_maxrss
+    assert lines[1:] == [str(sum(map(expected, range(rows))))]
+    assert peak_kilobytes < 400_000
+
+
+@pytest.mark.parametrize(
+    ("sql", "what"),
+    [
+        ("SELECT max(cardinality(a)) FROM (SELECT array_agg(i) OVER (ORDER BY i) AS a FROM g)", "OVER"),
+        (
+            "CREATE TABLE t (i BIGINT); BEGIN;"
+            + "INSERT INTO t SELECT i * 1000000 + (random() * 999999)::INT FROM g;" * 50,
+            "being written",
+        ),
+        ("WITH RECURSIVE r(s) AS (SELECT 'a' UNION ALL SELECT s || s FROM r) SELECT count(*) FROM r", "recursion"),
+    ],
+    ids=["lists", "transaction", "recursion"],
+)
+def test_what_outgrows_the_limit_fails_by_name(tailrace, sql, what):
+    assert re.search(f"out of memory: .*{what}", tailrace.error(NUMBERS.format(50_000) + sql, *LOW))
+
+
+@pytest.mark.parametrize("call", ["repeat('a', 2147483647)", "lpad('a', 2000000000)", "array_resize([1], 1000000000)"])
+def test_a_vast_value_is_refused(tailrace, call):
+    assert "a value of more than 1 GB" in tailrace.error(f"SELECT {call}")
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it reads /proc")

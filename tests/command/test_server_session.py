@@ -104,18 +104,6 @@ def test_a_pipeline_is_one_transaction(db, keys):
     assert keys() == list(range(20))
 
 
-def test_a_savepoint_undoes_all_writes_or_none(db, keys):
-    with db.transaction():
-        with pytest.raises(errors.DivisionByZero), db.transaction():
-            db.execute("INSERT INTO t VALUES (1); SELECT 1 / 0")
-        with db.transaction():
-            db.execute("INSERT INTO t VALUES (2)")
-    with pytest.raises(errors.FeatureNotSupported):
-        db.execute("BEGIN; INSERT INTO t VALUES (3); SAVEPOINT s; INSERT INTO t VALUES (4); ROLLBACK TO s")
-    db.execute("COMMIT")
-    assert keys() == [2]
-
-
 def test_a_transaction_stays_read_only_after_a_rollback_to_a_savepoint(db, keys):
     db.execute("BEGIN READ ONLY; SAVEPOINT s; ROLLBACK TO s")
     with pytest.raises(errors.ReadOnlySqlTransaction):

@@ -265,10 +265,16 @@ def test_a_last_write_that_was_cut_short_is_dropped(tailrace, kept, state):
     assert "warning" not in done.stderr
 
 
-@pytest.mark.parametrize("tail", [b"\x07", bytes(4096), b"\xff" * 100, bytes(range(256))], ids=len)
+@pytest.mark.parametrize("tail", [b"\x07", bytes(4096) + b"\x07", b"\xff" * 100, bytes(range(256))], ids=len)
 def test_garbage_after_the_last_write_is_dropped(tailrace, write, log, tail):
     write(log, tail)
     assert "warning" in tailrace.run("INSERT INTO kept VALUES (20, 'last')", STATE).stderr
+    assert tailrace.lines("SELECT count(*), sum(id) FROM kept", STATE) == ["21,210"]
+
+
+def test_zeros_after_the_last_write_are_room_for_the_next(tailrace, write, log):
+    write(log, bytes(4096))
+    assert "warning" not in tailrace.run("INSERT INTO kept VALUES (20, 'last')", STATE).stderr
     assert tailrace.lines("SELECT count(*), sum(id) FROM kept", STATE) == ["21,210"]
 
 

@@ -68,10 +68,10 @@ def test_temporary_entries_go_with_their_session(server, db):
         ("CREATE TEMP TABLE t (n INT); CREATE MATERIALIZED VIEW m AS SELECT * FROM t", 'cannot use "t", which is temp'),
         ("CREATE TEMP TABLE t (n INT) ON COMMIT DROP", "found ON"),
         ("CREATE TEMP TABLE t (n INT); CREATE TEMP VIEW t AS SELECT 1", '"t" already exists'),
-        ("CREATE TABLE t (n INT); SELECT * FROM t FOR UPDATE", "FOR UPDATE"),
-        ("CREATE TABLE t (n INT); SELECT * FROM (SELECT n FROM t FOR SHARE) AS s", "FOR SHARE"),
-        ("CREATE TABLE t (n INT); WITH w AS (SELECT n FROM t FOR UPDATE SKIP LOCKED) SELECT * FROM w", "FOR UPDATE"),
-        ("CREATE TABLE t (n INT); DELETE FROM t WHERE n IN (SELECT n FROM t FOR UPDATE)", "FOR UPDATE"),
+        ("CREATE TABLE t (n INT); SELECT count(*) FROM t FOR UPDATE", "FOR UPDATE"),
+        ("CREATE TABLE t (n INT); SELECT * FROM (SELECT DISTINCT n FROM t) AS s FOR SHARE", "FOR SHARE"),
+        ("CREATE TABLE t (n INT); CREATE VIEW v AS SELECT n FROM t FOR UPDATE SKIP LOCKED", "FOR UPDATE"),
+        ("CREATE TABLE t (n INT); SELECT * FROM t LEFT JOIN t AS u USING (n) FOR UPDATE", "FOR UPDATE"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(tailrace, sql, message):

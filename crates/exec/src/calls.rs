@@ -7,6 +7,7 @@ use arrow::array::{AnyDictionaryArray, Array, ArrayRef, AsArray, ListArray, Stru
 use arrow::compute::{concat, take};
 use arrow::datatypes::DataType;
 use tailrace_common::{Error, Result, types};
+use tailrace_expr::functions::sizes;
 use tailrace_expr::{ColumnarValue, Expr, Purity, ScalarValue};
 use tailrace_plan::job::Call;
 
@@ -21,15 +22,7 @@ pub fn call_on_batch(call: &Call, batch: &Batch, find_all: bool) -> Result<(Arra
     {
         return Ok((values, vec![]));
     }
-    let guard = call.guard.map(|guard| batch.column(guard)).transpose()?;
-    let chosen = guard.map(|guard| UInt32Array::from_iter_values(guard.as_boolean().values().set_indices_u32()));
-    let argument = |arg: &Expr| {
-        let Some(slot) = arg.as_column() else { return Ok(constant(arg)) };
-        let column = batch.column(slot)?;
-        let column = chosen.as_ref().map_or(Ok(column.clone()), |rows| take(column, rows, None))?;
-        Ok(ColumnarValue::Array(types::decoded(&column)?))
-    };
-    let args = call.args.iter().map(argument).collect::<Result<Vec<_>>>()?;
+    let (args, chosen) = arguments(call, batch)?;
     let mut bisection = Bisection { call, args, find_all, pieces: vec![], failures: vec![] };
     let rows = chosen.as_ref().map_or(batch.rows, |rows| rows.len());
     match (rows > 0).then(|| call.kernel.run(&bisection.args, rows)) {
@@ -47,6 +40,28 @@ pub fn call_on_batch(call: &Call, batch: &Batch, find_all: bool) -> Result<(Arra
         bisection.failures.iter_mut().for_each(|(row, _)| *row = chosen.value(*row) as usize);
     }
     Ok((values, bisection.failures))
+}
+
+/// Returns a call's arguments for the rows that its guard lets through, and those rows if it has a guard.
+fn arguments(call: &Call, batch: &Batch) -> Result<(Vec<ColumnarValue>, Option<UInt32Array>)> {
+    let guard = call.guard.map(|guard| batch.column(guard)).transpose()?;
+    let chosen = guard.map(|guard| UInt32Array::from_iter_values(guard.as_boolean().values().set_indices_u32()));
+    let argument = |arg: &Expr| {
+        let Some(slot) = arg.as_column() else { return Ok(constant(arg)) };
+        let column = batch.column(slot)?;
+        let column = chosen.as_ref().map_or(Ok(column.clone()), |rows| take(column, rows, None))?;
+        Ok(ColumnarValue::Array(types::decoded(&column)?))
+    };
+    Ok((call.args.iter().map(argument).collect::<Result<_>>()?, chosen))
+}
+
+/// Returns about the bytes of a call's result, or zero if only running it can tell.
+pub fn foreseen_bytes(call: &Call, batch: &Batch) -> Result<usize> {
+    if !sizes::is_foreseen(&call.kernel.name) {
+        return Ok(0);
+    }
+    let (args, chosen) = arguments(call, batch)?;
+    sizes::result_bytes(&call.kernel.name, &args, chosen.map_or(batch.rows, |rows| rows.len()))
 }
 
 fn constant(arg: &Expr) -> ColumnarValue {

@@ -1,12 +1,12 @@
 //! The memory pool: counts all state against `memory_limit`, and decides when it spills.
 //!
-//! The queries of an engine that have the same limit share one pool. *Memory pressure* begins somewhat before half of
-//! the limit, since spilling state copies it. Under pressure fewer epochs are in flight, and whatever can spill does.
-//! State that cannot spill is *pinned*. When pinned state alone passes the limit, the query that has the most fails.
+//! An engine has one pool. A query may have a lower limit of its own, which is then its *share* of the pool. *Memory
+//! pressure* begins somewhat before half of either limit, since spilling state copies it. Under pressure fewer epochs
+//! are in flight, and whatever can spill does. State that cannot spill is *pinned*. When pinned state alone passes the
+//! pool's limit, the query that has the most fails.
 
-use std::collections::HashMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -14,7 +14,6 @@ use parking_lot::Mutex;
 use tailrace_common::text::size::show_bytes;
 use tailrace_common::{Error, Result};
 use tailrace_plan::job::Metrics;
-use tailrace_plan::settings::Settings;
 
 use crate::faults::FaultInjector;
 
@@ -23,50 +22,89 @@ const WORKING_BYTES: usize = 32 << 20;
 /// The memory that is left for the allocator, which keeps freed pages for a while.
 const RESERVED_BYTES: usize = 64 << 20;
 
-/// The memory pools of an engine, one for each limit that is in use.
-#[derive(Default)]
-pub struct Memory {
-    pools: Mutex<Vec<Weak<Pool>>>,
-    last_query: AtomicU64,
-}
+/// The memory pool of an engine.
+#[derive(Clone)]
+pub struct Memory(Arc<Pool>);
 
-/// The memory that is counted against one limit.
 struct Pool {
-    limit_bytes: usize,
-    bytes: AtomicUsize,
-    pinned_bytes: AtomicUsize,
+    usage: Usage,
     consumers: Mutex<Vec<Weak<Consumer>>>,
 }
 
-impl Memory {
-    /// Returns the size of the state of all queries.
-    pub fn bytes(&self) -> usize {
-        self.pools.lock().iter().filter_map(Weak::upgrade).map(|pool| pool.bytes.load(Relaxed)).sum()
+/// The memory that is counted against one limit.
+struct Usage {
+    limit_bytes: AtomicUsize,
+    bytes: AtomicUsize,
+    pinned_bytes: AtomicUsize,
+}
+
+impl Usage {
+    fn new(limit_bytes: usize) -> Usage {
+        Usage { limit_bytes: limit_bytes.into(), bytes: 0.into(), pinned_bytes: 0.into() }
     }
 
-    /// Returns the budget of a new query that runs on `workers` workers.
-    pub fn budget(&self, settings: &Settings, workers: usize) -> Budget {
-        let limit_bytes = settings.memory_limit_bytes.unwrap_or_else(|| tailrace_kernels::memory_bytes() / 5 * 4);
-        let limit_bytes = limit_bytes.min(1 << 56) as usize;
-        let mut pools = self.pools.lock();
-        pools.retain(|pool| pool.strong_count() > 0);
-        let known = pools.iter().filter_map(Weak::upgrade).find(|pool| pool.limit_bytes == limit_bytes);
-        let pool = known.unwrap_or_else(|| {
-            let (bytes, pinned_bytes, consumers) = Default::default();
-            let pool = Arc::new(Pool { limit_bytes, bytes, pinned_bytes, consumers });
-            pools.push(Arc::downgrade(&pool));
-            pool
-        });
-        let unit_bytes = (limit_bytes / 32 / workers).max(128 << 10);
-        Budget { pool, query: self.last_query.fetch_add(1, Relaxed), unit_bytes, faults: FaultInjector::default() }
+    fn is_under_pressure(&self) -> bool {
+        let limit_bytes = self.limit_bytes.load(Relaxed);
+        self.bytes.load(Relaxed) > limit_bytes / 2 - (limit_bytes / 6).min(RESERVED_BYTES)
+    }
+
+    /// Returns true if pinned state takes more than `quarters` quarters of the limit, and more than `allowed_bytes`.
+    fn is_past(&self, quarters: usize, allowed_bytes: usize) -> bool {
+        self.pinned_bytes.load(Relaxed) > allowed_bytes.max(self.limit_bytes.load(Relaxed) / 4 * quarters)
     }
 }
 
-/// One query's access to its memory pool.
+/// A limit that nothing reaches, and that arithmetic on it cannot overflow.
+const NO_LIMIT: usize = 1 << 56;
+
+impl Default for Memory {
+    fn default() -> Memory {
+        let memory = Memory(Arc::new(Pool { usage: Usage::new(0), consumers: Mutex::default() }));
+        memory.set_limit(None);
+        memory
+    }
+}
+
+impl Memory {
+    /// Sets the pool's limit, which is four fifths of what the process may use if none is given.
+    pub fn set_limit(&self, limit_bytes: Option<u64>) {
+        let limit_bytes = limit_bytes.unwrap_or_else(|| tailrace_kernels::memory_bytes() / 5 * 4);
+        self.0.usage.limit_bytes.store(limit_bytes.min(NO_LIMIT as u64) as usize, Relaxed);
+    }
+
+    /// Returns the pool's limit.
+    pub fn limit_bytes(&self) -> usize {
+        self.0.usage.limit_bytes.load(Relaxed)
+    }
+
+    /// Returns the size of the state of all queries.
+    pub fn bytes(&self) -> usize {
+        self.0.usage.bytes.load(Relaxed)
+    }
+
+    /// Returns true if the state that cannot spill has passed the limit.
+    pub fn is_full(&self) -> bool {
+        self.0.usage.is_past(4, 0)
+    }
+
+    /// Returns the budget of a new query that runs on `workers` workers. A `limit_bytes` below the pool's is its share.
+    pub fn budget(&self, limit_bytes: Option<u64>, workers: usize) -> Budget {
+        let share = limit_bytes.filter(|share| *share < self.limit_bytes() as u64).map(|share| share as usize);
+        Budget {
+            pool: self.0.clone(),
+            share: Usage::new(share.unwrap_or(NO_LIMIT)).into(),
+            unit_bytes: (share.unwrap_or(self.limit_bytes()) / 32 / workers).max(128 << 10),
+            faults: FaultInjector::default(),
+        }
+    }
+}
+
+/// One query's access to the memory pool.
 #[derive(Clone)]
 pub struct Budget {
     pool: Arc<Pool>,
-    query: u64,
+    /// The query's own memory, and its own limit.
+    share: Arc<Usage>,
     /// The least that one worker's share of a step spills at a time. Other buffer sizes are multiples of it.
     pub unit_bytes: usize,
     /// Overrides the query's choices in tests.
@@ -79,15 +117,24 @@ impl Budget {
         Budget { unit_bytes: faults.spill_unit_bytes(self.unit_bytes), faults, ..self }
     }
 
-    /// Returns the limit of the query's pool.
+    /// Returns the most that the query may use.
     pub fn limit_bytes(&self) -> usize {
-        self.pool.limit_bytes
+        self.share.limit_bytes.load(Relaxed).min(self.pool_bytes())
     }
 
-    /// Returns true if the pool is so full that state should spill.
+    /// Returns the limit of the whole pool.
+    pub fn pool_bytes(&self) -> usize {
+        self.pool.usage.limit_bytes.load(Relaxed)
+    }
+
+    /// Returns true if the pool, or the query's share, is so full that state should spill.
     pub fn is_under_pressure(&self) -> bool {
-        let max_bytes = self.limit_bytes() / 2 - (self.limit_bytes() / 6).min(RESERVED_BYTES);
-        self.faults.memory_pressure(self.pool.bytes.load(Relaxed) > max_bytes)
+        self.faults.memory_pressure(self.pool.usage.is_under_pressure() || self.share.is_under_pressure())
+    }
+
+    /// Returns true if pinned state has passed the query's share or the pool's limit by a quarter.
+    pub fn is_far_past_limit(&self) -> bool {
+        self.share.is_past(5, WORKING_BYTES) || self.pool.usage.is_past(5, WORKING_BYTES)
     }
 
     /// Registers a step of the query that holds state. An out-of-memory error calls that state `what`, and suggests
@@ -96,7 +143,11 @@ impl Budget {
         let consumer =
             Arc::new(Consumer { budget: self.clone(), what, cure, metrics: metrics.clone(), pinned_bytes: 0.into() });
         let mut consumers = self.pool.consumers.lock();
-        consumers.retain(|consumer| consumer.strong_count() > 0);
+        if consumers.len() == consumers.capacity() {
+            consumers.retain(|consumer| consumer.strong_count() > 0);
+            let live = consumers.len();
+            consumers.reserve(live);
+        }
         consumers.push(Arc::downgrade(&consumer));
         consumer
     }
@@ -112,24 +163,24 @@ impl Budget {
         })
     }
 
-    /// Fails if pinned state has passed the limit and this query is to blame. The query with the most is to blame.
-    /// Another is too if it is large and the pool is well past the limit, since the largest may have stopped growing.
-    fn check(&self, limit_bytes: usize) -> Result<()> {
-        let pinned = self.pool.pinned_bytes.load(Relaxed);
-        if pinned <= limit_bytes {
+    /// Fails if the query's pinned state has passed its share, or if the pool's has passed its limit and this query is
+    /// to blame. The query with the most is to blame. Another is too if it is large and the pool is well past the
+    /// limit, since the largest may have stopped growing. Nothing fails within `allowed_bytes`.
+    fn check(&self, allowed_bytes: usize) -> Result<()> {
+        let is_past_share = self.share.is_past(4, allowed_bytes);
+        if !is_past_share && !self.pool.usage.is_past(4, allowed_bytes) {
             return Ok(());
         }
         let consumers: Vec<Arc<Consumer>> = self.pool.consumers.lock().iter().filter_map(Weak::upgrade).collect();
-        let mut queries: HashMap<u64, usize> = HashMap::new();
-        for consumer in &consumers {
-            *queries.entry(consumer.budget.query).or_default() += consumer.pinned_bytes.load(Relaxed);
-        }
-        let pinned_here = queries.get(&self.query).copied().unwrap_or(0);
-        let is_at_fault = queries.values().all(|other| *other <= pinned_here)
-            || (pinned > limit_bytes / 4 * 5 && pinned_here > limit_bytes / 8);
-        let steps = consumers.iter().filter(|consumer| is_at_fault && consumer.budget.query == self.query);
-        match steps.map(|consumer| (consumer.pinned_bytes.load(Relaxed), consumer)).max_by_key(|(bytes, _)| *bytes) {
-            Some((bytes, largest)) => Err(largest.too_large(bytes)),
+        let pinned_here = self.share.pinned_bytes.load(Relaxed);
+        let is_this_query = |consumer: &&Arc<Consumer>| Arc::ptr_eq(&consumer.budget.share, &self.share);
+        let mut others = consumers.iter().filter(|consumer| !is_this_query(consumer));
+        let is_at_fault = is_past_share
+            || others.all(|other| other.budget.share.pinned_bytes.load(Relaxed) <= pinned_here)
+            || (self.pool.usage.is_past(5, allowed_bytes) && pinned_here > self.limit_bytes().max(allowed_bytes) / 8);
+        let steps = consumers.iter().filter(|consumer| is_at_fault && is_this_query(consumer));
+        match steps.max_by_key(|consumer| consumer.pinned_bytes.load(Relaxed)) {
+            Some(largest) => Err(largest.too_large(largest.pinned_bytes.load(Relaxed))),
             None => Ok(()),
         }
     }
@@ -147,7 +198,8 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    fn too_large(&self, bytes: usize) -> Error {
+    /// Returns the error for state of this step that has grown to `bytes`.
+    pub fn too_large(&self, bytes: usize) -> Error {
         let [bytes, limit] = [bytes, self.budget.limit_bytes()].map(|bytes| show_bytes(bytes as u64));
         Error::data(format!("out of memory: {} grew to {bytes} and cannot spill; memory_limit is {limit}", self.what))
             .hint(format!("raise memory_limit, or {}", self.cure))
@@ -214,9 +266,9 @@ impl Meter {
         Meter::new(&budget.consumer(what, cure, &Arc::default()))
     }
 
-    /// Returns the limit that the state counts against.
-    pub fn limit_bytes(&self) -> usize {
-        self.consumer.budget.limit_bytes()
+    /// Returns the step that the state belongs to.
+    pub fn consumer(&self) -> &Consumer {
+        &self.consumer
     }
 
     /// Returns the size that was last recorded.
@@ -231,8 +283,10 @@ impl Meter {
         let pinned = size.pinned.wrapping_sub(before.pinned);
         let all = pinned.wrapping_add(size.movable.wrapping_sub(before.movable));
         pinned_bytes.fetch_add(pinned, Relaxed);
-        budget.pool.pinned_bytes.fetch_add(pinned, Relaxed);
-        budget.pool.bytes.fetch_add(all, Relaxed);
+        for usage in [&budget.pool.usage, &budget.share] {
+            usage.pinned_bytes.fetch_add(pinned, Relaxed);
+            usage.bytes.fetch_add(all, Relaxed);
+        }
         metrics.grow(all as i64);
     }
 
@@ -243,8 +297,7 @@ impl Meter {
 
     fn set_within(&mut self, size: Size, allowed_bytes: usize) -> Result<()> {
         self.record(size);
-        let budget = &self.consumer.budget;
-        if size.pinned > 0 { budget.check(budget.limit_bytes().max(allowed_bytes)) } else { Ok(()) }
+        if size.pinned > 0 { self.consumer.budget.check(allowed_bytes) } else { Ok(()) }
     }
 
     /// Records the arrival of input, which may have made the state that much larger.

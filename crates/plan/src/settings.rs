@@ -39,6 +39,8 @@ pub struct Settings {
     pub grouping: Option<Strategy>,
     /// The time from one checkpoint to the next.
     pub checkpoint_interval: Duration,
+    /// The longest wait for a lock.
+    pub lock_timeout: Option<Duration>,
     /// The functions that users have registered, which `SET` does not change.
     #[serde(skip)]
     pub functions: Functions,
@@ -98,6 +100,7 @@ const NAMES: &[&str] = &[
     "time_zone",
     "memory_limit",
     "checkpoint_interval",
+    "lock_timeout",
     "recursion_limit",
     "batch_rows",
     "adaptive",
@@ -105,6 +108,12 @@ const NAMES: &[&str] = &[
     "simd",
     "share_state",
 ];
+
+/// Reads a timeout of PostgreSQL's, where a bare number is milliseconds and zero is none.
+pub fn wait_limit(name: &str, value: &str) -> Result<Option<Duration>> {
+    let unit = if value.parse::<u64>().is_ok() { " ms" } else { "" };
+    Ok(timeout(name, &format!("{value}{unit}"))?.and_then(|nanos| nanos.try_into().ok()).map(Duration::from_nanos))
+}
 
 impl Default for Settings {
     fn default() -> Self {
@@ -122,6 +131,7 @@ impl Default for Settings {
             adaptive: true,
             grouping: None,
             checkpoint_interval: Duration::from_secs(5),
+            lock_timeout: None,
             functions: Functions::default(),
             now_micros: None,
             clock_use: ClockUse::default(),
@@ -154,6 +164,7 @@ impl Settings {
             "watermark_delay" => self.watermark_delay_nanos = optional_duration(name, value)?,
             "state_ttl" | "table.exec.state.ttl" => self.state_ttl_nanos = timeout(name, value)?,
             "table.exec.source.idle-timeout" => self.idle_timeout_nanos = timeout(name, value)?,
+            "lock_timeout" => self.lock_timeout = wait_limit(name, value)?,
             "share_state" => self.share_state = flag(name, value)?,
             "on_error" => self.skip_errors = skips_errors(value)?,
             "time_zone" | "table.local-time-zone" => self.zone = Zone::parse(value)?,

@@ -26,7 +26,6 @@ pub mod code {
     pub const NOT_AUTHORIZED: &str = "28000";
     pub const BAD_PASSWORD: &str = "28P01";
     pub const NO_CURSOR: &str = "34000";
-    pub const NO_SAVEPOINT: &str = "3B001";
     pub const SYNTAX: &str = "42601";
     pub const NO_COLUMN: &str = "42703";
     pub const NO_OBJECT: &str = "42704";

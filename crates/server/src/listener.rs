@@ -19,7 +19,7 @@ use crate::security::Security;
 use crate::{connection, settings};
 
 /// How often the connections are checked for timeouts and for clients that have gone.
-const TICK_MILLIS: u16 = 100;
+const TICK_MILLIS: u16 = 25;
 /// How long connections may take to end when the server shuts down.
 const GRACE: Duration = Duration::from_secs(3);
 

@@ -7,7 +7,7 @@ use tailrace::frontend::{Parsed, Session};
 use tailrace_common::types;
 use tailrace_common::zone::Zone;
 use tailrace_plan::settings as engine_settings;
-use tailrace_sql::AccessMode;
+use tailrace_sql::{AccessMode, Isolation, TransactionModes};
 
 use crate::error::{ClientError, Result, code};
 
@@ -19,7 +19,40 @@ fn is_engine_time_zone(name: &str) -> bool {
     ["time_zone", "table.local-time-zone"].iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
-const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
+/// The settings that hold the modes of the open transaction. With `default_` before them, they hold those of new ones.
+const READ_ONLY: &str = "transaction_read_only";
+const ISOLATION: &str = "transaction_isolation";
+
+/// Returns the mode that a value of one of those settings stands for, or `None` for any other setting.
+pub fn modes_of(name: &str, value: &str) -> Result<Option<TransactionModes>> {
+    let mut modes = TransactionModes::default();
+    if name.eq_ignore_ascii_case(READ_ONLY) {
+        modes.access =
+            Some(if engine_settings::flag(name, value)? { AccessMode::ReadOnly } else { AccessMode::ReadWrite });
+    } else if name.eq_ignore_ascii_case(ISOLATION) {
+        modes.isolation = Some(match value.to_lowercase().as_str() {
+            "repeatable read" => Isolation::RepeatableRead,
+            "read committed" | "read uncommitted" => Isolation::ReadCommitted,
+            _ => {
+                let message = "the isolation level can only be 'read committed' or 'repeatable read'";
+                return Err(ClientError::new(code::BAD_SETTING, message));
+            }
+        });
+    }
+    Ok(Some(modes).filter(|modes| *modes != TransactionModes::default()))
+}
+
+/// Returns the value that one of those settings has for some modes, if they name its mode.
+pub fn mode_text(name: &str, modes: TransactionModes) -> Option<&'static str> {
+    match name {
+        READ_ONLY => modes.access.map(|access| if access == AccessMode::ReadOnly { "on" } else { "off" }),
+        ISOLATION => modes.isolation.map(|isolation| match isolation {
+            Isolation::ReadCommitted => "read committed",
+            Isolation::RepeatableRead => "repeatable read",
+        }),
+        _ => None,
+    }
+}
 
 /// The values that a setting may be given.
 enum Takes {
@@ -39,8 +72,8 @@ const SETTINGS: &[(&str, &str, Takes, bool)] = &[
     ("client_min_messages", "notice", Anything, false),
     ("DateStyle", "ISO, MDY", Only(&["iso"]), true),
     ("default_table_access_method", "memory", Nothing, false),
-    ("default_transaction_isolation", "read committed", Only(&["read committed"]), false),
-    (DEFAULT_READ_ONLY, "off", Only(&["off", "false"]), true),
+    ("default_transaction_isolation", "read committed", Anything, false),
+    ("default_transaction_read_only", "off", Anything, true),
     ("extra_float_digits", "1", Anything, false),
     ("idle_in_transaction_session_timeout", "0", Only(&["0"]), false),
     ("in_hot_standby", "off", Nothing, true),
@@ -58,8 +91,8 @@ const SETTINGS: &[(&str, &str, Takes, bool)] = &[
     ("standard_conforming_strings", "on", Only(&["on", "true"]), true),
     ("statement_timeout", "0", Anything, false),
     ("TimeZone", "UTC", Anything, true),
-    ("transaction_isolation", "read committed", Only(&["read committed"]), false),
-    ("transaction_read_only", "off", Only(&["off", "false"]), false),
+    (ISOLATION, "read committed", Anything, false),
+    (READ_ONLY, "off", Anything, false),
 ];
 
 fn position(name: &str) -> Result<usize> {
@@ -86,6 +119,7 @@ pub struct Settings {
     pub user: String,
     pub database: String,
     pub statement_timeout: Option<Duration>,
+    default_modes: TransactionModes,
     values: Vec<String>,
     initial: Vec<String>,
     /// The values that `SET LOCAL` has replaced, which come back when the transaction ends.
@@ -106,6 +140,7 @@ impl Settings {
             user,
             database,
             statement_timeout: None,
+            default_modes: TransactionModes::default(),
             initial: values.clone(),
             values,
             replaced_locally: HashMap::new(),
@@ -153,16 +188,18 @@ impl Settings {
         Ok(())
     }
 
-    /// Returns the access mode of a transaction that names none.
-    pub fn default_mode(&self) -> AccessMode {
-        if matches!(self.get(DEFAULT_READ_ONLY), Ok((_, "on"))) { AccessMode::ReadOnly } else { AccessMode::ReadWrite }
+    /// Returns the modes of a transaction that names none.
+    pub fn default_modes(&self) -> TransactionModes {
+        self.default_modes
     }
 
-    pub fn set_default_mode(&mut self, mode: AccessMode, session: &Session) -> Result<()> {
-        let at = position(DEFAULT_READ_ONLY)?;
-        let value = if mode == AccessMode::ReadOnly { "on" } else { "off" };
-        self.replaced_locally.remove(&at);
-        self.apply(at, value.into(), session).map(drop)
+    pub fn set_default_modes(&mut self, modes: TransactionModes, session: &Session) -> Result<()> {
+        for name in [READ_ONLY, ISOLATION] {
+            if let Some(value) = mode_text(name, modes) {
+                self.set(&format!("default_{name}"), Some(value), false, session)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn reset_all(&mut self, session: &Session) -> Result<()> {
@@ -184,10 +221,13 @@ impl Settings {
                 value = Zone::parse_postgres_setting(&value)?.postgres_name();
                 session.engine().set("timezone", &value)?;
             }
-            name @ "statement_timeout" => {
-                let unit = if value.parse::<u64>().is_ok() { " ms" } else { "" };
-                let nanos = engine_settings::timeout(name, &format!("{value}{unit}"))?;
-                self.statement_timeout = nanos.and_then(|nanos| nanos.try_into().ok()).map(Duration::from_nanos);
+            name @ "statement_timeout" => self.statement_timeout = engine_settings::wait_limit(name, &value)?,
+            name @ "lock_timeout" => session.engine().set(name, &value)?,
+            name if let Some(mode) = name.strip_prefix("default_")
+                && let Some(modes) = modes_of(mode, &value)? =>
+            {
+                self.default_modes = modes.or(self.default_modes);
+                value = mode_text(mode, modes).unwrap_or_default().into();
             }
             _ => {}
         }

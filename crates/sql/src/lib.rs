@@ -7,6 +7,7 @@
 
 mod bind;
 mod catalog;
+mod locking;
 mod parameters;
 mod parse;
 mod planner;
@@ -15,10 +16,12 @@ mod statement;
 mod syntax;
 
 pub use catalog::{Catalog, SystemCatalog, SystemValue};
-pub use parameters::{Parameter, Parameters, decimal_type};
+pub use locking::{LockWait, LockedTable, LockingQuery};
+pub use parameters::{Parameter, Parameters, Placeholder, decimal_type};
 pub use parse::{Located, Script, is_complete, public_part, split, unqualified_name, view_query};
 pub use planner::{ConflictTable, ConflictUpdate, Planner, ValuesItem};
 pub use statement::{
-    AccessMode, Command, Creation, Insert, Object, Pairs, Query, Statement, TableDefinition, Upsert, hash,
+    AccessMode, Command, Creation, Insert, Isolation, Object, Pairs, Query, Statement, TableDefinition,
+    TransactionControl, TransactionModes, Upsert, hash,
 };
 pub use syntax::TableName;

@@ -10,9 +10,9 @@ use arrow::datatypes::DataType;
 use tailrace_common::error::quoted;
 use tailrace_common::text::postgres::{Value, array, without_offset};
 use tailrace_common::types::{self, MAX_DIGITS};
-use tailrace_common::{Error, Result};
-use tailrace_expr::Expr;
+use tailrace_common::{Error, Result, find_or_push};
 use tailrace_expr::functions::{self, Context, cast};
+use tailrace_expr::{Body, Expr, Purity};
 use tailrace_plan::instants::type_in_zone;
 
 /// The value of a parameter.
@@ -30,6 +30,32 @@ pub struct Parameters {
     given: Arc<[Parameter]>,
     is_described: bool,
     inferred: Mutex<HashMap<usize, DataType>>,
+    /// If the statement is planned for any values of these types, the placeholders that stand for them.
+    placeholders: Option<Mutex<Vec<Placeholder>>>,
+}
+
+/// One way in which a plan that serves many runs uses a parameter.
+#[derive(Clone, PartialEq)]
+pub struct Placeholder {
+    position: usize,
+    read_as: Option<DataType>,
+    /// The type of the value. That of a decimal depends on its digits, and a NULL may have none.
+    pub ty: DataType,
+}
+
+const PLACEHOLDER: &str = "$";
+
+impl Placeholder {
+    /// Returns the index of the placeholder that an expression is, if it is one.
+    pub fn index_of(expr: &Expr) -> Option<usize> {
+        Some(expr.args.first().filter(|_| expr.calls(PLACEHOLDER))?.as_integer()? as usize)
+    }
+
+    /// Returns the constant that the placeholder stands for in a run, unless that has another type or cannot be read.
+    pub fn value(&self, parameters: &Parameters, context: &Context) -> Option<Expr> {
+        let constant = parameters.read(self.position, self.read_as.as_ref(), context).ok()?;
+        Some(constant).filter(|constant| constant.ty == self.ty && constant.as_literal().is_some())
+    }
 }
 
 impl Parameters {
@@ -42,6 +68,17 @@ impl Parameters {
     pub fn described(declared: &[Option<DataType>]) -> Parameters {
         let given = declared.iter().map(|ty| Parameter { text: None, ty: ty.clone() }).collect();
         Parameters { given, is_described: true, ..Parameters::default() }
+    }
+
+    /// Returns parameters that are bound as placeholders, so that the plan serves all values of the types that these
+    /// have.
+    pub fn generic(&self) -> Parameters {
+        Parameters { placeholders: Some(Mutex::default()), ..Parameters::new(self.given.clone()) }
+    }
+
+    /// Returns the placeholders that planning has made of [generic](Parameters::generic) parameters.
+    pub fn placeholders(&self) -> Vec<Placeholder> {
+        self.placeholders.iter().flat_map(|all| all.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
     }
 
     /// Returns the values that the statement was given.
@@ -92,6 +129,19 @@ impl Parameters {
 
     /// Returns a parameter as a constant of the type `ty`, or as a constant in quotes if it has no type.
     pub(crate) fn constant(&self, position: usize, ty: Option<&DataType>, context: &Context) -> Result<Expr> {
+        let constant = self.read(position, ty, context)?;
+        let Some(placeholders) = &self.placeholders else { return Ok(constant) };
+        let mut placeholders = placeholders.lock().unwrap_or_else(PoisonError::into_inner);
+        let placeholder = Placeholder { position, read_as: ty.cloned(), ty: constant.ty.clone() };
+        let index = find_or_push(&mut placeholders, placeholder, PartialEq::eq);
+        if constant.ty == DataType::Null {
+            return Ok(constant);
+        }
+        let body = Body::local(|_, _| Err(Error::internal("a parameter has no value")));
+        Ok(Expr::call(PLACEHOLDER, Purity::Volatile, [Expr::literal(index as i64)], constant.ty, body))
+    }
+
+    fn read(&self, position: usize, ty: Option<&DataType>, context: &Context) -> Result<Expr> {
         let parameter = self.get(position)?;
         let ty = ty.map(|ty| type_in_zone(ty, context.zone));
         match (&parameter.text, ty) {
@@ -108,7 +158,7 @@ impl Parameters {
 
     /// Returns the elements of a parameter of the type `ty` as constants, if it is an array that has some.
     pub(crate) fn elements(&self, position: usize, ty: &DataType, context: &Context) -> Option<Vec<Expr>> {
-        let parameter = self.given.get(position)?;
+        let parameter = self.given.get(position).filter(|_| self.placeholders.is_none())?;
         let DataType::List(item) = type_in_zone(ty, context.zone) else { return None };
         let Value::List(elements) = parameter.parse(parameter.text.as_ref()?, ty)? else { return None };
         let elements = elements.iter().map(|element| parameter.read(element, item.data_type(), context));

@@ -1,7 +1,8 @@
 //! Reads the commits of logs and bases, and tells a torn tail from damage.
 //!
 //! After each sync, the log gets a frame that records how much of it was on the disk. Unreadable bytes are a torn tail
-//! only in the last log, and only if no later such frame says that they were on the disk.
+//! only in the last log, and only if no later such frame says that they were on the disk. Zeros at the end of the last
+//! log are room for the commits to come.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -14,7 +15,7 @@ use crate::frame::{CheckedFrame, FrameReader, HEADER_BYTES, PREAMBLE_BYTES, dama
 
 /// How a log ended.
 pub struct LogEnd {
-    /// The offset at which its last commit ends, and the number of bytes after that.
+    /// The offset at which its last commit ends, and the number of bytes after that, but for zeros at the end.
     pub length: u64,
     pub torn_bytes: u64,
 }
@@ -70,24 +71,31 @@ fn read_log(mut frames: FrameReader, may_be_torn: bool, take: &mut dyn FnMut(Edi
         }
         length = if edits.is_empty() { frames.position } else { length };
     }
-    if length < frames.length
-        && (!may_be_torn || was_synced(&frames).map_err(|error| unreadable(&frames.path, error))?)
-    {
+    if length == frames.length {
+        return Ok(LogEnd { length, torn_bytes: 0 });
+    }
+    let rest = may_be_torn.then(|| rest_of(&frames)).ok_or_else(|| frames.broken())?;
+    let rest = rest.map_err(|error| unreadable(&frames.path, error))?;
+    if was_synced(&rest, frames.position) {
         return Err(frames.broken());
     }
-    Ok(LogEnd { length, torn_bytes: frames.length - length })
+    let written = rest.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+    Ok(LogEnd { length, torn_bytes: frames.position + written as u64 - length })
 }
 
-/// Returns true if a later frame records that the position where reading stopped was on the disk.
-fn was_synced(frames: &FrameReader) -> std::io::Result<bool> {
+/// Returns the bytes from where reading stopped.
+fn rest_of(frames: &FrameReader) -> std::io::Result<Vec<u8>> {
     let (mut file, mut rest) = (File::open(&frames.path)?, vec![]);
     file.seek(SeekFrom::Start(frames.position))?;
-    file.read_to_end(&mut rest)?;
+    file.read_to_end(&mut rest).map(|_| rest)
+}
+
+/// Returns true if a frame among the `rest` of a log records that the `position` where those start was on the disk.
+fn was_synced(rest: &[u8], position: u64) -> bool {
     let vouches = |mut bytes: &[u8]| {
         let left = bytes.len() as u64;
         let head = CheckedFrame::read(&mut bytes, left).ok().flatten().and_then(|frame| frame.head().ok());
-        matches!(head, Some(FrameHead::Synced(length)) if length > frames.position)
+        matches!(head, Some(FrameHead::Synced(length)) if length > position)
     };
-    Ok((HEADER_BYTES..rest.len())
-        .any(|at| rest[at..].starts_with(b"{\"synced\"") && vouches(&rest[at - HEADER_BYTES..])))
+    (HEADER_BYTES..rest.len()).any(|at| rest[at..].starts_with(b"{\"synced\"") && vouches(&rest[at - HEADER_BYTES..]))
 }

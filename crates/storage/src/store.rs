@@ -89,6 +89,7 @@ impl Store {
             file: None,
             unsent: vec![],
             length,
+            zeroed: 0,
             base_bytes: span.and_then(|span| folder.length(FileKind::Base, span.first)).unwrap_or(0),
             commits: 0,
             values,
@@ -267,7 +268,8 @@ impl Store {
         if self.folder.objects.is_some() {
             (span.last, tail.length) = (span.last - 1, PREAMBLE_BYTES + tail.unsent.len() as u64);
         } else {
-            let synced = tail.open(&self.folder)?.sync_data();
+            let file = tail.open(&self.folder)?;
+            let synced = tail.trim().and_then(|()| file.sync_data());
             synced.map_err(|error| tail.fail(unwritable(&self.folder.file(FileKind::Log, span.last), error)))?;
             // If there is no room for the next log, it is tried again when this one has doubled.
             let next = self.folder.create_whole(FileKind::Log, span.last + 1, |_| Ok(()));
@@ -293,6 +295,7 @@ impl Store {
 impl Drop for Store {
     fn drop(&mut self) {
         self.closing.store(true, Relaxed);
+        let _ = self.tail.get_mut().trim();
         if !self.tail.get_mut().unsent.is_empty() {
             let _ = self.sync(Ticket(u64::MAX));
         }

@@ -11,11 +11,19 @@ use crate::contents::Values;
 use crate::folder::{FileKind, Folder, unwritable};
 use crate::log::LogRange;
 
+/// Once a process has made `FEW_COMMITS`, one of less than `SMALL_COMMIT_BYTES` makes room for more like it.
+const FEW_COMMITS: u64 = 64;
+const SMALL_COMMIT_BYTES: usize = 16 << 10;
+const ZEROED_BYTES: usize = 256 << 10;
+
 pub struct Tail {
     pub span: Option<LogRange>,
     /// The last log, once it has been opened for writing, and where its last commit ends.
     pub file: Option<Arc<File>>,
     pub length: u64,
+    /// Where the zeros end that have been written ahead of the commits. A sync within them need not wait for the file
+    /// system to record a new length, which takes about as long again.
+    pub zeroed: u64,
     /// On an object store, the commits that wait for the next log. There, `length` is that of all the logs since the
     /// base.
     pub unsent: Vec<u8>,
@@ -63,9 +71,13 @@ impl Tail {
             self.check()?;
             self.unsent.extend_from_slice(bytes);
         } else {
-            self.open(folder)?
-                .write_all_at(bytes, self.length)
-                .map_err(|error| unwritable(&self.path(folder), error))?;
+            let (file, end) = (self.open(folder)?, self.length + bytes.len() as u64);
+            file.write_all_at(bytes, self.length).map_err(|error| unwritable(&self.path(folder), error))?;
+            if end > self.zeroed && bytes.len() < SMALL_COMMIT_BYTES && self.commits >= FEW_COMMITS {
+                // The zeros only save time, so a disk that has no room for them is no failure.
+                let _ = file.write_all_at(&vec![0; ZEROED_BYTES], end);
+                self.zeroed = end + ZEROED_BYTES as u64;
+            }
         }
         self.length += bytes.len() as u64;
         Ok(())
@@ -74,10 +86,16 @@ impl Tail {
     /// Truncates the log to `length`, which removes what a failed write may have left.
     pub fn cut(&mut self, length: u64, error: &Error) {
         self.unsent.truncate(self.unsent.len().saturating_sub((self.length - length) as usize));
-        self.length = length;
+        (self.length, self.zeroed) = (length, 0);
         if self.file.as_ref().is_some_and(|file| file.set_len(length).is_err()) {
             self.failure = Some(error.clone());
         }
+    }
+
+    /// Removes the zeros after the last commit.
+    pub fn trim(&mut self) -> std::io::Result<()> {
+        let has_zeros = std::mem::take(&mut self.zeroed) > self.length;
+        self.file.as_ref().filter(|_| has_zeros).map_or(Ok(()), |file| file.set_len(self.length))
     }
 
     /// Waits for the running compaction, if there is one, and adopts its base.

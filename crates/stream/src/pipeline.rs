@@ -9,7 +9,7 @@ use tailrace_exec::batch::Batch;
 use tailrace_exec::columns::{column_bytes, values};
 use tailrace_exec::memory::{Consumer, Meter, Spillable};
 use tailrace_exec::stages::windows::PaneFinder;
-use tailrace_exec::stages::{SequenceLayout, StageContext, Stages};
+use tailrace_exec::stages::{Piece, SequenceLayout, StageContext, Stages};
 use tailrace_plan::job::{self, Aggregation, EmitMode, Metrics, OperatorKind, Slot, Target, WatermarkSource};
 use tailrace_plan::window::{FINAL_WATERMARK, NO_WATERMARK, Pane};
 
@@ -19,7 +19,7 @@ use crate::operators::aggregate::merge::Merger;
 use crate::operators::aggregate::numa::NodeMerge;
 use crate::operators::aggregate::panes::{PaneCode, Panes};
 use crate::operators::context::{BuildContext, OperatorContext};
-use crate::oversize::Pieces;
+use crate::oversize::unless_oversize;
 use crate::progress::{Position, Progress};
 use crate::sink::batch::ResultBatch;
 use crate::sink::queue::ResultQueue;
@@ -110,8 +110,8 @@ impl<'a> PipelineBuilder<'a> {
 
 impl Pipeline {
     /// Runs the stages. For an output, also decodes dictionary-encoded text.
-    fn compute(&self, batch: Batch, stage_context: &mut StageContext) -> Result<Batch> {
-        let mut batch = self.stages.run(batch, stage_context)?;
+    fn compute(&self, piece: Piece, pending: &mut Vec<Piece>, stage_context: &mut StageContext) -> Result<Batch> {
+        let mut batch = self.stages.run_piece(piece, pending, stage_context)?;
         if let Ending::Output { .. } = self.ending {
             for column in batch.columns.values_mut() {
                 *column = types::decoded(column)?;
@@ -172,19 +172,20 @@ impl WorkerPipeline {
 
     /// Runs a batch through the pipeline. Its results get the position `position`, unless they have times of their own.
     pub fn push(&mut self, batch: Batch, position: Position, stage_context: &mut StageContext) -> Result<()> {
-        let mut pieces = Pieces::new(batch.rows);
-        loop {
-            let rejected = stage_context.rejected.len();
-            let computed = pieces.next(|rows| {
+        let mut pending = vec![Piece { stage: 0, batch }];
+        while let Some(piece) = pending.pop() {
+            let (waiting, rejected) = (pending.len(), stage_context.rejected.len());
+            let compute = || self.pipeline.compute(piece.clone(), &mut pending, stage_context);
+            if let Some(computed) = unless_oversize(piece.batch.rows, compute)? {
+                drop(piece);
+                self.deliver(computed, position, stage_context)?;
+            } else {
+                pending.truncate(waiting);
                 stage_context.rejected.truncate(rejected);
-                let whole = batch.clone();
-                let piece =
-                    if rows.len() == batch.rows { whole } else { whole.take(rows.map(|row| row as u32).collect())? };
-                self.pipeline.compute(piece, stage_context)
-            })?;
-            let Some(computed) = computed else { return Ok(()) };
-            self.deliver(computed, position, stage_context)?;
+                piece.split_onto(&mut pending)?;
+            }
         }
+        Ok(())
     }
 
     /// Passes rows that have been through all stages to the pipeline's ending.

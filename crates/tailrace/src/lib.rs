@@ -28,6 +28,7 @@ mod runtime;
 mod session;
 mod stack;
 mod tables;
+mod transaction;
 
 pub use api::engine::Engine;
 #[doc(hidden)]

@@ -1,10 +1,11 @@
 //! The physical plan of an arrangement: a list of steps, each of which reads earlier ones. Rendering it cannot fail.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
-use tailrace_common::wire;
+use tailrace_common::{Error, wire};
 use tailrace_expr::Op;
 use tailrace_plan::view::Folding;
 
@@ -15,13 +16,31 @@ use crate::row::Row;
 #[derive(Serialize, Deserialize)]
 pub struct Dataflow {
     pub id: u64,
+    /// The arrangement's name in messages.
+    pub name: String,
+    /// The ids of the arrangements that it depends on, itself included, in ascending order.
+    pub lineage: Vec<u64>,
     /// The steps. The last one outputs the arrangement's rows.
     pub steps: Vec<Step>,
     /// The number of leading columns that form the key.
     pub keys: usize,
-    /// Once this is set, operators do no more work.
     #[serde(skip)]
-    pub dropped: Arc<AtomicBool>,
+    pub status: Arc<DataflowStatus>,
+}
+
+/// Whether a dataflow still runs. All the workers of a process share it.
+#[derive(Default)]
+pub struct DataflowStatus {
+    pub is_dropped: AtomicBool,
+    /// The panic, or the lack of memory, that has ended the dataflow for good.
+    pub failure: OnceLock<Error>,
+}
+
+impl DataflowStatus {
+    /// Returns true if operators should do no more work.
+    pub fn is_stopped(&self) -> bool {
+        self.is_dropped.load(Relaxed) || self.failure.get().is_some()
+    }
 }
 
 /// An arrangement that a step reads.

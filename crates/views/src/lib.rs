@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! relation -> planner -> a dataflow for each new arrangement -> hosts, one on each worker
-//! commit -> inputs -> dataflows -> batches -> snapshots and subscriptions, on any thread
+//! commit -> timeline -> epoch -> dataflows -> batches -> snapshots and subscriptions, on any thread
 //! ```
 //!
 //! An arrangement is a relation's rows, sorted by a key and spread over the workers by the key's hash. Its batches
@@ -10,7 +10,6 @@
 
 mod arrangement;
 pub mod codec;
-mod commit;
 mod dataflow;
 mod fold;
 mod host;
@@ -22,19 +21,23 @@ mod render;
 pub mod row;
 mod snapshot;
 mod subscription;
+mod timeline;
 mod trace;
+mod version;
 mod views;
+mod watch;
 
 pub use arrangement::{Arrangement, Layout};
-pub use commit::Committer;
 pub use differential_dataflow::consolidation::consolidate;
 pub use host::Host;
 pub use mapper::{Mapper, RangeFilter, RangeLookup};
 pub use planner::{Blueprint, chosen_keys};
 pub use protocol::{Command, Relay};
-pub use snapshot::{ArrangementSnapshot, Snapshot, SnapshotSearch};
+pub use snapshot::{ArrangementSnapshot, SnapshotSearch};
 pub use subscription::Subscription;
-pub use trace::{Bytes, Pending, Scan};
+pub use timeline::Commit;
+pub use trace::{Bytes, ChangeSet, KeySet, Scan, Sorter};
+pub use version::Snapshot;
 pub use views::Views;
 
 /// The number of copies of a row that are inserted or, if negative, deleted.

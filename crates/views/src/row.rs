@@ -59,6 +59,11 @@ impl Row {
         Row::new(both)
     }
 
+    /// Returns the memory that a row of these bytes takes.
+    pub fn size_bytes(bytes: &[u8]) -> usize {
+        size_of::<Row>() + if bytes.len() > MOST_INLINE { bytes.len().next_multiple_of(16) } else { 0 }
+    }
+
     /// Returns a row of one integer.
     pub fn integer(value: i128) -> Row {
         let mut bytes = vec![];
@@ -210,6 +215,12 @@ pub(crate) fn text(value: &[u8]) -> Option<Cow<'_, [u8]>> {
         })
         .collect(),
     )
+}
+
+/// Returns the worker that owns a key.
+#[inline]
+pub(crate) fn owner(key: &[u8], workers: usize) -> usize {
+    hash(key) as usize % workers
 }
 
 /// Hashes a key. The hash modulo the number of workers is the key's worker.

@@ -9,15 +9,16 @@ use tailrace_common::{Error, Result};
 
 use crate::arrangement::Arrangement;
 use crate::snapshot::ArrangementSnapshot;
-use crate::trace::{Batch, Bytes, Pending, Scan};
+use crate::trace::{Batch, Bytes, ChangeSet, Scan};
+use crate::watch::Watch;
 use crate::{Changes, Diff};
 
 /// A subscriber is cut off when this much is queued for it, not counting the largest commit.
 const MOST_BYTES: usize = 16 << 20;
 
 /// The commits that one subscriber has not read yet.
+#[derive(Default)]
 pub(crate) struct Queue {
-    pub id: u64,
     waiting: Mutex<Waiting>,
     changed: Condvar,
 }
@@ -36,7 +37,7 @@ impl Queue {
     pub fn changes(&self) -> Result<Changes> {
         let waiting = self.waiting.lock();
         waiting.failure.clone().map_or(Ok(()), Err)?;
-        Ok(Pending(waiting.commits.iter().flat_map(|(batches, _)| batches).cloned().collect()).changes())
+        Ok(ChangeSet(waiting.commits.iter().flat_map(|(batches, _)| batches).cloned().collect()).changes())
     }
 
     /// Queues a commit's batches, or the error that ends the subscription. Returns false once the subscription has
@@ -73,19 +74,24 @@ pub struct Subscription {
     /// The arrangement that is subscribed to.
     pub arrangement: Arc<Arrangement>,
     pub(crate) queue: Arc<Queue>,
+    _watch: Arc<Watch>,
     /// The unread rows of the current commit, as one scan for each sign. The last scan is read first.
     scans: Vec<(Diff, Scan)>,
 }
 
 impl Subscription {
-    pub(crate) fn new(arrangement: &Arc<Arrangement>, rows: ArrangementSnapshot, had: Changes) -> Subscription {
-        let queue = Arc::new(Queue { id: arrangement.id, waiting: Mutex::default(), changed: Condvar::new() });
+    /// Returns a subscription that starts with the changes which turn the rows that its reader `had` into `rows`.
+    pub(crate) fn new(
+        arrangement: &Arc<Arrangement>,
+        (queue, watch): (Arc<Queue>, Arc<Watch>),
+        rows: ArrangementSnapshot,
+        had: Changes,
+    ) -> Subscription {
         let signs: &[Diff] = if had.is_empty() { &[1] } else { &[1, -1] };
-        let mut gone = Pending::default();
-        gone.add(had.into_iter().map(|(row, count)| (row, -count)).collect(), arrangement.layout.keys);
-        let rows = rows.with(&gone);
+        let gone = had.into_iter().map(|(row, count)| (row, -count)).collect();
+        let rows = rows.with(&ChangeSet::new(gone, arrangement.layout.keys));
         let scans = signs.iter().map(|sign| (*sign, rows.signed(*sign))).collect();
-        Subscription { arrangement: arrangement.clone(), queue, scans }
+        Subscription { arrangement: arrangement.clone(), queue, _watch: watch, scans }
     }
 
     /// Returns true if part of the current commit is still unread.

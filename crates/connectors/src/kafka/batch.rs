@@ -18,6 +18,7 @@ const FULL_BYTES: usize = 1 << 20;
 type Header = (String, Option<Vec<u8>>);
 
 /// A batch of messages, which are numbered from 0.
+#[derive(Clone)]
 pub struct MessageBatch {
     pub partition_id: Arc<PartitionId>,
     /// The offset at which the job first started to read the partition, before any restart.
@@ -31,6 +32,7 @@ pub struct MessageBatch {
     wants_keys: bool,
 }
 
+#[derive(Clone)]
 struct CopiedMessage {
     offset: i64,
     key: Option<Range<u32>>,
@@ -59,6 +61,15 @@ impl MessageBatch {
 
     pub fn len(&self) -> usize {
         self.messages.len()
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>() + self.bytes.len() + size_of_val(&self.messages[..])
+    }
+
+    /// Makes it seem that no message has a key.
+    pub fn hide_keys(&mut self) {
+        self.messages.iter_mut().for_each(|message| message.key = None);
     }
 
     /// Returns true if no more messages should be added. A row's distance from the first offset must fit 32 bits.

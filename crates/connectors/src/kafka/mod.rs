@@ -4,9 +4,11 @@ mod batch;
 mod client;
 mod debezium;
 mod decode;
+mod fetch;
 mod layout;
 mod offsets;
 mod rows;
+mod sharing;
 mod sink;
 mod source;
 

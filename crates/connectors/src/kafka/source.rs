@@ -1,16 +1,13 @@
-//! Reads topics as a table. One consumer fetches for all the partitions, each into a bounded queue of its own.
-//!
-//! A partition that is not read therefore stops being fetched, which is how it is paused.
+//! Reads topics as a table. A query has one consumer for all its partitions.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::consumer::{CommitMode, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use regex::Regex;
 use serde_json::json;
 use tailrace_common::{Error, Result};
@@ -18,19 +15,18 @@ use tailrace_plan::source::{
     Acknowledge, Bookmark, Next, Notify, Partition, PartitionKind, Sampled, ScanRequest, Source,
 };
 
-use super::batch::MessageBatch;
 use super::client::{self, BrokerContext};
 use super::decode::MessageDecoder;
+use super::fetch::{Fetch, Limits, expired, name};
 use super::layout::MessageLayout;
 use super::offsets::{KafkaConsumer, OffsetMode, PartitionId};
+use super::sharing::{Member, Reader, SharedReads};
 use crate::api::Declaration;
 use crate::formats::infer::Hints;
 use crate::runtime::discovery::{self, Partitions};
 
 /// How long a checkpoint waits for its offsets to be committed.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a partition must be silent before its position is moved past transaction markers.
-const POSITION_CHECK_DELAY: Duration = Duration::from_millis(500);
 /// The topics that brokers keep for themselves, which a pattern leaves out.
 const INTERNAL: [&str; 3] = ["__consumer_offsets", "__transaction_state", "__share_group_state"];
 const DEFAULTS: [(&str, &str); 6] = [
@@ -56,6 +52,7 @@ pub struct KafkaSource {
     reset: Option<OffsetMode>,
     end: Option<OffsetMode>,
     discovery: Option<Duration>,
+    reads: Arc<SharedReads>,
 }
 
 impl KafkaSource {
@@ -88,6 +85,7 @@ impl KafkaSource {
             declaration: declaration.clone(),
             layout: layout.into(),
             takes_internal: options.flag("properties.exclude.internal.topics")? == Some(false),
+            reads: Arc::default(),
             names,
             pattern,
             config,
@@ -145,19 +143,15 @@ impl KafkaSource {
             let hint = "choose another scan.startup.mode, or set 'properties.auto.offset.reset'";
             let position = position.ok_or_else(|| lost("start from").hint(hint))?;
             let last = lasts.as_ref().and_then(|lasts| lasts[index]);
-            let mut queue =
-                scan.consumer.split_partition_queue(&partition_id.0, partition_id.1).ok_or_else(|| lost("read"))?;
-            let wake = scan.request.wake.clone();
-            queue.set_nonempty_callback(move || wake());
+            let shared_id = Arc::new(partition_id.clone());
+            let fetch = Fetch::new(&scan.consumer, &shared_id, scan.member.wake()).ok_or_else(|| lost("read"))?;
             Ok(Box::new(KafkaPartition {
-                partition_id: partition_id.clone().into(),
-                queue,
+                reader: Reader::new(&scan.member, &shared_id, fetch),
+                partition_id: shared_id,
                 first: firsts[index].unwrap_or(0),
                 origin: position,
                 position,
                 end: ends.as_ref().map(|ends| ends[index]).zip(last),
-                is_assigned: false,
-                caught_up: None,
                 scan: scan.clone(),
             }))
         };
@@ -170,10 +164,6 @@ fn poll_errors(consumer: &KafkaConsumer) {
     while consumer.poll(Duration::from_millis(1)).is_some() {}
 }
 
-fn name((topic, partition): &PartitionId) -> String {
-    format!("topic {topic}, partition {partition}")
-}
-
 impl Source for KafkaSource {
     fn open(&self, request: &ScanRequest) -> Result<Partitions> {
         let context = BrokerContext::new(&self.declaration.options, &request.notify)?;
@@ -184,9 +174,14 @@ impl Source for KafkaSource {
         [Some(&self.start), self.end.as_ref()].into_iter().flatten().try_for_each(|mode| mode.check(&partition_ids))?;
         let sender = commits.clone();
         let acknowledge = self.has_group().then(|| Arc::new(move |all: &[_]| commit(&sender, all)) as Acknowledge);
-        let decoder =
-            MessageDecoder::new(&self.layout, &self.hints, &self.declaration.options, &self.config, request)?.into();
-        let scan = Arc::new(TopicScan { consumer, request: request.clone(), decoder, acknowledge, _commits: commits });
+        // The rows of a changelog depend on where a query has begun, and a query that ends has an end of its own.
+        let is_shared = self.end.is_none() && !self.layout.is_changelog && !self.layout.value.0.is_debezium;
+        let decoder = |request: &ScanRequest| {
+            MessageDecoder::new(&self.layout, &self.hints, &self.declaration.options, &self.config, request)
+        };
+        let member = Member::new(if is_shared { self.reads.clone() } else { Arc::default() }, request, decoder)?.into();
+        let scan =
+            Arc::new(TopicScan { consumer, morsel_rows: request.morsel_rows, member, acknowledge, _commits: commits });
         let mut partitions = self.partitions(&scan, &partition_ids, request.known.is_none())?;
         if let Some(interval) = self.discovery.filter(|_| self.end.is_none()) {
             let topics = self.clone();
@@ -268,15 +263,15 @@ fn commit(commits: &SyncSender<Commit>, positions: &[(Arc<str>, u64)]) {
 /// The state that the partitions of one query share.
 struct TopicScan {
     consumer: Arc<KafkaConsumer>,
-    request: ScanRequest,
-    decoder: Arc<MessageDecoder>,
+    morsel_rows: usize,
+    member: Arc<Member>,
     acknowledge: Option<Acknowledge>,
     _commits: SyncSender<Commit>,
 }
 
 struct KafkaPartition {
     partition_id: Arc<PartitionId>,
-    queue: PartitionQueue<BrokerContext>,
+    reader: Reader,
     scan: Arc<TopicScan>,
     /// The partition's earliest offset when it was opened.
     first: i64,
@@ -286,66 +281,6 @@ struct KafkaPartition {
     origin: i64,
     /// In a bounded table: the offset before which reading ends, and the partition's latest offset when it was opened.
     end: Option<(i64, i64)>,
-    is_assigned: bool,
-    /// Set while the partition has no more messages. It holds the time at which to check the consumer's position.
-    caught_up: Option<Option<Instant>>,
-}
-
-impl KafkaPartition {
-    fn expired(&self) -> Error {
-        Error::data(format!("offset {} of {} has expired, or was never there", self.position, name(&self.partition_id)))
-            .hint("messages may have been deleted before they were read; raise the topic's retention")
-    }
-
-    fn failure(&self, error: KafkaError) -> Error {
-        self.scan.consumer.context().failure("read from", error)
-    }
-
-    fn assign(&mut self) -> Result<()> {
-        let mut list = TopicPartitionList::new();
-        let (topic, partition) = &*self.partition_id;
-        let assigned = list.add_partition_offset(topic, *partition, Offset::Offset(self.position));
-        self.is_assigned = true;
-        assigned.and_then(|()| self.scan.consumer.incremental_assign(&list)).map_err(|error| self.failure(error))
-    }
-
-    /// Copies the messages that have arrived, and moves the position past them.
-    fn poll_messages(&mut self, messages: &mut MessageBatch) -> Result<()> {
-        let end = self.end.map_or(i64::MAX, |(end, _)| end);
-        while self.position < end && messages.len() < self.scan.request.morsel_rows && !messages.is_full() {
-            match self.queue.poll(Duration::ZERO) {
-                None => break,
-                Some(Ok(message)) if message.offset() >= end => self.position = end,
-                Some(Ok(message)) => {
-                    (self.position, self.caught_up) = (message.offset() + 1, None);
-                    messages.push(&message);
-                }
-                Some(Err(KafkaError::PartitionEOF(_))) => {
-                    self.caught_up = Some(Some(Instant::now() + POSITION_CHECK_DELAY));
-                    self.position = if self.end.is_some_and(|(end, last)| end <= last) { end } else { self.position };
-                }
-                Some(Err(error)) => match error.rdkafka_error_code() {
-                    Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => return Err(self.expired()),
-                    Some(code) if client::is_transient(code) => {}
-                    Some(Code::BadMessage) => {
-                        let problem =
-                            format!("{} is damaged at or after offset {}", name(&self.partition_id), self.position);
-                        return Err(self.scan.consumer.context().failure("read from", format!("{problem}: {error}")));
-                    }
-                    _ => return Err(self.failure(error)),
-                },
-            }
-        }
-        // Transaction markers take up offsets too. A position before a marker would seem to expire together with it.
-        if self.caught_up.as_mut().and_then(|due| due.take_if(|due| *due <= Instant::now())).is_some() {
-            let positions = self.scan.consumer.position().map_err(|error| self.failure(error))?;
-            let fetched = positions
-                .find_partition(&self.partition_id.0, self.partition_id.1)
-                .and_then(|entry| entry.offset().to_raw());
-            self.position = self.position.max(fetched.unwrap_or(0).min(end));
-        }
-        Ok(())
-    }
 }
 
 impl Partition for KafkaPartition {
@@ -358,21 +293,16 @@ impl Partition for KafkaPartition {
     }
 
     fn next(&mut self) -> Result<Next> {
-        if self.end.is_some_and(|(end, _)| self.position >= end) {
-            return Ok(Next::End);
+        let limits = Limits {
+            messages: self.scan.morsel_rows,
+            end: self.end.map_or(i64::MAX, |(end, _)| end),
+            ends_with_partition: self.end.is_some_and(|(end, last)| end <= last),
+        };
+        if self.position >= limits.end {
+            Ok(Next::End)
+        } else {
+            self.reader.next(&mut self.position, self.origin, limits)
         }
-        if !self.is_assigned {
-            self.assign()?;
-        }
-        let start = self.position;
-        let mut messages = self.scan.decoder.new_batch(&self.partition_id, self.origin);
-        self.poll_messages(&mut messages)?;
-        if self.position == start {
-            return Ok(if self.caught_up.is_some() { Next::Pending } else { Next::Fetching });
-        }
-        let decoder = self.scan.decoder.clone();
-        let span = start as u64..self.position as u64;
-        Ok(Next::Morsel(Box::new(move |_| decoder.decode(&mut messages, span.clone()))))
     }
 
     fn start(&self) -> Result<Bookmark> {
@@ -388,7 +318,10 @@ impl Partition for KafkaPartition {
         if let Some(((end, _), earlier)) = self.end.as_mut().zip(bookmark.detail["end"].as_i64()) {
             *end = earlier;
         }
-        if self.position >= self.first { Ok(()) } else { Err(self.expired()).inspect_err(|_| self.position = first) }
+        if self.position >= self.first {
+            return Ok(());
+        }
+        Err(expired(&self.partition_id, std::mem::replace(&mut self.position, first)))
     }
 
     fn acknowledger(&self) -> Option<Acknowledge> {

@@ -1,6 +1,7 @@
 //! Runs the stateless stages of a pipeline over a batch.
 
 mod context;
+mod pieces;
 pub mod windows;
 
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use tailrace_kernels::Selection;
 use tailrace_plan::job::{Call, Loop, Slot, Stage, StageKind};
 
 pub use self::context::{Rejection, SequenceLayout, StageContext};
+use self::pieces::Growth;
+pub use self::pieces::Piece;
 use self::windows::{expand, reject_late, reject_unwindowed};
 use crate::adaptive::{CompileContext, EmitLoop, TextCall, Tunable, Tuned};
 use crate::batch::{Batch, chunks};
@@ -48,10 +51,29 @@ impl Stages {
     }
 
     /// Runs the stages, and returns the rows that pass. If none does, the batch may lack some slots.
-    pub fn run(&self, mut batch: Batch, context: &mut StageContext) -> Result<Batch> {
-        for (index, (Stage { kind, live, metrics }, code)) in self.0.iter().enumerate() {
+    pub fn run(&self, batch: Batch, context: &mut StageContext) -> Result<Batch> {
+        let mut pending = vec![];
+        let mut passed = vec![self.run_piece(Piece { stage: 0, batch }, &mut pending, context)?];
+        if pending.is_empty() {
+            return Ok(passed.remove(0));
+        }
+        while let Some(piece) = pending.pop() {
+            passed.push(self.run_piece(piece, &mut pending, context)?);
+        }
+        let origins = passed.iter().flat_map(|batch| (0..batch.rows).map(|row| batch.origin(row) as u32)).collect();
+        Ok(Batch { origins: Some(origins), ..Batch::concat(passed)? })
+    }
+
+    /// Runs a piece through the rest of the stages, and returns the rows that pass. If they grow too large on the way,
+    /// it returns none, and pushes them onto `pending` in smaller pieces.
+    pub fn run_piece(&self, piece: Piece, pending: &mut Vec<Piece>, context: &mut StageContext) -> Result<Batch> {
+        let (mut batch, mut growth) = (piece.batch, Growth::default());
+        for (index, (Stage { kind, live, metrics }, code)) in self.0.iter().enumerate().skip(piece.stage) {
             if batch.rows == 0 {
                 break;
+            }
+            if batch.rows > 1 && growth.is_too_much_for(kind, &batch)? {
+                return Piece { stage: index, batch }.split_onto(pending).map(|()| Batch::default());
             }
             let began = Instant::now();
             let rows = batch.rows;
@@ -106,6 +128,7 @@ impl Stages {
                 }
                 _ => batch.keep(live),
             }
+            growth.note(kind, &batch);
             metrics.count(rows, batch.rows, began.elapsed());
         }
         Ok(batch)

@@ -66,6 +66,28 @@ impl Expr {
         Expr::op(Op::Case, [condition, self, Expr::null(&ty)], ty)
     }
 
+    /// Given the conditions under which argument number `index` is evaluated, makes them those of the next argument.
+    /// `arg` is the value of the former.
+    pub fn guard_after(&self, index: usize, arg: &Expr, guards: &mut Vec<Expr>) {
+        let guard = match self.kind {
+            Kind::Op(Op::And) => Some(arg.clone().negated().is_true().negated()),
+            Kind::Op(Op::Or) => Some(arg.clone().is_true().negated()),
+            Kind::Op(Op::Coalesce) => Some(arg.clone().is_null()),
+            Kind::Op(Op::Case) if index.is_multiple_of(2) => Some(arg.clone().is_true()),
+            // What follows a branch is reached if its condition was not true.
+            Kind::Op(Op::Case) => guards.pop().map(Expr::negated),
+            _ => None,
+        };
+        guards.extend(guard);
+    }
+
+    /// Times of two precisions are compared as the finer, and only past its range as the coarser. If this is such a
+    /// comparison, returns the first of the two.
+    pub fn at_finer_precision(&self) -> Option<&Expr> {
+        let (Kind::Op(Op::Coalesce), [near, far]) = (&self.kind, &self.args[..]) else { return None };
+        (near.kind == far.kind && near.args.first()?.ty.is_temporal()).then_some(near)
+    }
+
     /// Makes a `CASE`. It has a value for each condition, and then the value for `ELSE`.
     pub fn case(conditions: Vec<Expr>, values: Vec<Expr>) -> Result<Expr> {
         let values = Expr::unify(values, "the branches of CASE")?;

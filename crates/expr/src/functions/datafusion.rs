@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{ArrayRef, AsArray};
-use arrow::datatypes::{DataType, Field, FieldRef, Fields, Int64Type, IntervalMonthDayNanoType};
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 use arrow::error::ArrowError;
 use datafusion_common::DataFusionError;
 use datafusion_common::config::ConfigOptions;
@@ -13,7 +13,7 @@ use datafusion_expr::{ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, Volatility
 use serde::{Deserialize, Serialize};
 use tailrace_common::{Error, Result, types, wire};
 
-use super::Context;
+use super::{Context, sizes};
 use crate::expr::Expr;
 use crate::kernel::ColumnarValue;
 use crate::{Purity, kernel};
@@ -129,9 +129,7 @@ impl BoundFunction {
             return_field: self.result[0].clone(),
             config_options: OPTIONS.clone(),
         };
-        if matches!(function.name(), "generate_series" | "range") {
-            check_series(&self.name, &args.args, rows)?;
-        }
+        sizes::check(&self.name, &args.args)?;
         let values = function.invoke_with_args(args).and_then(|values| values.into_array(rows));
         types::recast(&values.map_err(failure)?, &self.ty)
     }
@@ -155,41 +153,4 @@ impl BoundFunction {
             }
         })
     }
-}
-
-/// Refuses calls of `generate_series` or `range` whose arrays would take all memory. Each array is made whole.
-fn check_series(name: &str, args: &[ColumnarValue], rows: usize) -> Result<()> {
-    const MAX_VALUES: f64 = 1e8;
-    let day = types::DAY_NANOS as f64;
-    // Times and intervals are measured in nanoseconds.
-    let numbers = |arg: &ColumnarValue| -> Result<Vec<Option<f64>>> {
-        let values = super::array(arg, rows)?;
-        if let Some(intervals) = values.as_primitive_opt::<IntervalMonthDayNanoType>() {
-            let nanos = |months: i32, days: i32| (f64::from(months) * 30.0 + f64::from(days)) * day;
-            let steps =
-                intervals.iter().map(|step| step.map(|step| nanos(step.months, step.days) + step.nanoseconds as f64));
-            return Ok(steps.collect());
-        }
-        let unit = match values.data_type() {
-            DataType::Date32 => day,
-            ty @ DataType::Timestamp(..) => types::tick_nanos(ty) as f64,
-            _ => 1.0,
-        };
-        let ticks = arrow::compute::cast(&values, &DataType::Int64)?;
-        Ok(ticks.as_primitive::<Int64Type>().iter().map(|ticks| Some(ticks? as f64 * unit)).collect())
-    };
-    let args = args.iter().map(numbers).collect::<Result<Vec<_>>>()?;
-    let length = |row: usize| match &args[..] {
-        [last] => last[row],
-        [first, last] => Some(last[row]? - first[row]?),
-        [first, last, step] => Some((last[row]? - first[row]?) / step[row].filter(|step| *step != 0.0)?),
-        _ => None,
-    };
-    if (0..rows).filter_map(length).map(|length| length.max(0.0)).sum::<f64>() > MAX_VALUES {
-        return Err(Error::data(format!(
-            "{name} would give more than {MAX_VALUES} values at once, which is the limit"
-        ))
-        .hint("for more rows, read a table with connector = 'generator'"));
-    }
-    Ok(())
 }

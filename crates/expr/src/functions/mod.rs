@@ -14,6 +14,7 @@ pub mod order;
 mod regex;
 mod rows;
 mod scalar;
+pub mod sizes;
 pub mod strings;
 pub mod time;
 pub mod together;

@@ -3,7 +3,7 @@
 //! A subquery is computed ahead of the expression that it stands in. If it can fail, it must be computed only for the
 //! rows that reach it, as in `CASE WHEN n <> 0 THEN (SELECT max(x / n) FROM t) END`.
 
-use tailrace_expr::{Expr, Kind, Op};
+use tailrace_expr::{Expr, Op};
 use tailrace_plan::logical::{ColumnId, Definitions, Operator, Relation, Test};
 
 /// Returns the condition under which some expressions evaluate a subquery, unless they always may.
@@ -31,18 +31,7 @@ fn list_uses(subquery: ColumnId, expr: &Expr, path: &mut Vec<Expr>, uses: &mut V
     let depth = path.len();
     for (index, arg) in expr.args[..=last].iter().enumerate() {
         list_uses(subquery, arg, path, uses);
-        match expr.kind {
-            Kind::Op(Op::And) => path.push(arg.clone().negated().is_true().negated()),
-            Kind::Op(Op::Or) => path.push(arg.clone().is_true().negated()),
-            Kind::Op(Op::Coalesce) => path.push(arg.clone().is_null()),
-            Kind::Op(Op::Case) if index % 2 == 0 => path.push(arg.clone().is_true()),
-            // What follows a branch is reached if its condition was not true.
-            Kind::Op(Op::Case) => {
-                let condition = path.pop();
-                path.extend(condition.map(Expr::negated));
-            }
-            _ => {}
-        }
+        expr.guard_after(index, arg, path);
     }
     path.truncate(depth);
 }

@@ -315,11 +315,7 @@ impl Plan {
         let bound = match &self.node {
             Node::Window(_, windows) => Some((*windows, which()?)),
             Node::Sessions(sessions) => Some((Windows::instants(&sessions.time.ty), which()?)),
-            Node::Aggregate(aggregate) => {
-                let mut windows = aggregate.windows?;
-                windows.fill = 0;
-                Some((windows, which()?))
-            }
+            Node::Aggregate(aggregate) => Some((aggregate.windows?.unfilled(), which()?)),
             Node::Project(exprs) => self.inputs[0].bound(exprs[column].unzoned().as_column()?),
             Node::Filter(_) | Node::Unnest { .. } | Node::HashJoin { .. } | Node::SequenceNumber => passed(),
             Node::Over(over) => passed().filter(|_| over.trigger == Trigger::Window),

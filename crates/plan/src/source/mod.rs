@@ -31,7 +31,7 @@ pub use self::table::{InputPolicy, NotNull, RemoteSource, Table, Watermark};
 pub use self::used_fields::UsedFields;
 
 /// The rows of a table. Some sources can be read only once.
-pub trait Source: Send + Sync {
+pub trait Source: std::any::Any + Send + Sync {
     /// Starts a read. A read that cannot work should fail here, before any row is read.
     fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>>;
 
@@ -65,9 +65,10 @@ pub trait Source: Send + Sync {
         false
     }
 
-    /// Returns true if rows arrive only by being pushed. A push wakes the readers, so they need not poll.
-    fn is_pushed(&self) -> bool {
-        false
+    /// Returns the id of a stream whose rows arrive only by being pushed. A push wakes the readers, so they need not
+    /// poll.
+    fn pushed(&self) -> Option<u64> {
+        None
     }
 
     /// Returns some columns of all the rows, and the row count, if the rows are in memory and so few that no job is

@@ -127,7 +127,7 @@ pub struct Decoded {
 }
 
 /// The text that a morsel's rows came from.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RowText {
     /// The text.
     pub bytes: Vec<u8>,

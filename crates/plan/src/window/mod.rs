@@ -225,6 +225,17 @@ impl Windows {
         Pane { first: whole.first.max(self.first_open(shared.end(pane.first) - 1)), last: whole.last }
     }
 
+    /// Returns the same windows without `FILL`.
+    pub(crate) fn unfilled(self) -> Windows {
+        Windows { fill: 0, ..self }
+    }
+
+    /// Returns the ticks from a window's start to its bound with this position in [`BOUND_NAMES`], unless a time zone's
+    /// clock makes them vary.
+    pub(crate) fn distance_from_start(&self, bound: usize) -> Option<i64> {
+        self.zone.is_none().then_some([0, self.size, self.size - 1][bound])
+    }
+
     /// Returns the ticks or rows from one window's end to the next.
     pub fn slide(&self) -> i64 {
         self.slide

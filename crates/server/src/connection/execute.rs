@@ -28,16 +28,6 @@ pub enum Execution {
     Fetch(String, u64),
 }
 
-/// Returns true if a statement writes something that is part of its transaction. `CREATE` and the like never are.
-fn is_transactional_write(statement: &Statement) -> bool {
-    use Statement::*;
-    match statement {
-        Insert(_) | Update { .. } | Delete { .. } | CopyFrom { .. } | CopyTo(..) => true,
-        Explain { statement, analyze } => *analyze && is_transactional_write(statement),
-        _ => false,
-    }
-}
-
 /// Returns the setting that a statement shows, if it is `ALL` or one of PostgreSQL's. The engine shows everything else.
 pub fn shown_setting(statement: &Statement) -> Option<&str> {
     match statement {
@@ -50,13 +40,12 @@ impl Connection<'_> {
     /// Does all of a statement's work but sending its rows. `more_follow` says that its round may have more statements.
     pub fn start(&mut self, parsed: &Parsed, more_follow: bool) -> Result<Execution> {
         let statement = parsed.statement();
-        if !matches!(statement, Statement::Commit | Statement::Rollback | Statement::Command(Command::RollbackTo(_))) {
-            self.refuse_if_failed()?;
+        if let Statement::Transaction(control) = statement {
+            return self.control(control, parsed, more_follow);
         }
+        self.refuse_if_failed()?;
         match statement {
             Statement::Command(command) => self.start_command(command, parsed, more_follow),
-            Statement::Begin(mode) => self.begin(parsed, *mode),
-            Statement::Commit | Statement::Rollback => self.end(parsed),
             Statement::Set(name, value) if settings::is_known(name) => {
                 self.set(name, Some(value), false).map(|()| Execution::Done("SET".into()))
             }
@@ -64,12 +53,7 @@ impl Connection<'_> {
                 Ok(Execution::Rows(Cursor::known(self.show(name)?), "SHOW"))
             }
             _ => {
-                if statement.is_change() {
-                    self.refuse_if_read_only()?;
-                }
-                if is_transactional_write(statement) {
-                    self.before_write(more_follow)?;
-                }
+                self.before_statement(statement.is_change(), more_follow)?;
                 self.run_in_engine(parsed)
             }
         }
@@ -78,19 +62,12 @@ impl Connection<'_> {
     /// Starts a statement that acts on the connection. `command` is the syntax of `parsed`.
     fn start_command(&mut self, command: &Command, parsed: &Parsed, more_follow: bool) -> Result<Execution> {
         let tag = match command {
-            Command::Savepoint(name) => self.savepoint(name).map(|()| "SAVEPOINT")?,
-            Command::Release(name) => self.release(name).map(|()| "RELEASE")?,
-            Command::RollbackTo(name) => self.rollback_to(name).map(|()| "ROLLBACK")?,
             Command::Set { name, value, is_local } => {
                 self.set(name, value.as_deref(), *is_local)?;
                 if value.is_some() { "SET" } else { "RESET" }
             }
-            Command::SetTransaction { mode: None, is_default: _ } => "SET",
-            Command::SetTransaction { mode: Some(mode), is_default: true } => {
-                self.settings.set_default_mode(*mode, &self.session).map(|()| "SET")?
-            }
-            Command::SetTransaction { mode: Some(mode), is_default: false } => {
-                self.set_mode(*mode, more_follow).map(|()| "SET")?
+            Command::SetDefaultModes(modes) => {
+                self.settings.set_default_modes(*modes, &self.session).map(|()| "SET")?
             }
             Command::ResetAll => self.settings.reset_all(&self.session).map(|()| "RESET")?,
             Command::Deallocate(Some(name)) => {
@@ -125,8 +102,7 @@ impl Connection<'_> {
             }
             Command::CopyIn { table, columns, options } => {
                 let options = copy_options::read(options)?;
-                self.refuse_if_read_only()?;
-                self.before_write(more_follow)?;
+                self.before_statement(true, more_follow)?;
                 return Ok(Execution::Done(format!("COPY {}", self.copy_in(table, columns, &options)?)));
             }
             Command::CopyOut { query: _, options } => {
@@ -229,6 +205,10 @@ impl Connection<'_> {
     /// Changes a setting of PostgreSQL's or of the engine's.
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
         match value {
+            Some(value) if let Some(modes) = settings::modes_of(name, value)? => match self.session.modes() {
+                Some(_) => Ok(self.session.begin(modes)?),
+                None => self.warn(ClientError::new(code::NO_TRANSACTION, format!("{name} needs a transaction"))),
+            },
             _ if settings::is_known(name) => self.settings.set(name, value, is_local, &self.session),
             Some(value) if !is_local => Ok(self.session.engine().set(name, value)?),
             _ => Err(ClientError::unsupported(&format!("RESET or SET LOCAL of {name}")).hint("SET it, or DISCARD ALL")),
@@ -240,7 +220,8 @@ impl Connection<'_> {
             let (names, values) = self.settings.all().unzip();
             vec![("name", names), ("setting", values)]
         } else {
-            self.settings.get(name).map(|(name, value)| vec![(name, vec![value])])?
+            let (name, value) = self.settings.get(name)?;
+            vec![(name, vec![settings::mode_text(name, self.modes()).unwrap_or(value)])]
         };
         let column = |(name, texts): (_, Vec<&str>)| (name, Arc::new(StringArray::from(texts)) as ArrayRef);
         Ok(RecordBatch::try_from_iter(columns.into_iter().map(column))?)

@@ -20,7 +20,6 @@ use tailrace::frontend::{Parsed, Session, Transaction};
 
 use self::extended::{Portal, Prepared};
 pub use self::startup::serve;
-use self::transaction::TransactionBlock;
 use crate::clients::Client;
 use crate::context::{MAX_SQL_BYTES, ServerContext};
 use crate::error::{ClientError, Result, code};
@@ -40,7 +39,8 @@ pub struct Connection<'a> {
     pub portals: HashMap<String, Portal>,
     pub session: Session,
     pub settings: Settings,
-    pub block: TransactionBlock,
+    /// Whether the server began the open transaction, and so must end it.
+    is_implicit: bool,
     warnings: Arc<Mutex<Warnings>>,
 }
 
@@ -64,7 +64,7 @@ impl<'a> Connection<'a> {
             portals: HashMap::new(),
             session,
             settings: Settings::new(user, database, &context.time_zone),
-            block: TransactionBlock::default(),
+            is_implicit: false,
             warnings,
         };
         let options = parameters.remove("options").unwrap_or_default();

@@ -29,7 +29,7 @@ impl Binder<'_> {
             pipe_operators,
         } = query;
         refuse([
-            (!locks.is_empty() && self.revision.refuses_locks(), "FOR UPDATE or FOR SHARE"),
+            (!locks.is_empty() && self.revision.refuses_locks(), "FOR UPDATE or FOR SHARE in a view"),
             (for_clause.is_some(), "FOR after a query"),
             (settings.is_some(), "SETTINGS after a query"),
             (format_clause.is_some(), "FORMAT after a query"),

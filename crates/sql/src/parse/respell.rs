@@ -33,6 +33,8 @@ pub fn respell(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
             }
         } else if WINDOW_FUNCTIONS.iter().any(|name| word(0, name)) && *token(1) == Token::LParen {
             window_input(tokens, at + 1);
+        } else if word(0, "for") && word(1, "update share key no") {
+            locking_clause(tokens, at);
         } else if word(0, "asof") {
             asof_join(tokens, at);
         } else if word(0, "as") {
@@ -54,6 +56,21 @@ pub fn respell(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
         at += 1;
     }
     Ok(())
+}
+
+/// Respells `FOR NO KEY UPDATE` and `FOR KEY SHARE` as the locks that serve for them, and `OF a, b` as a clause for
+/// each table.
+fn locking_clause(tokens: &mut Vec<TokenWithSpan>, at: usize) {
+    for weaker in [&["no", "key", "update"][..], &["key", "share"]] {
+        if weaker.iter().zip(at + 1..).all(|(word, at)| is_word(tokens.get(at), word)) {
+            tokens.drain(at + 1..at + weaker.len());
+        }
+    }
+    let is_comma = tokens.get(at + 4).is_some_and(|token| token.token == Token::Comma);
+    if is_any_word(tokens.get(at + 1), "update share") && is_word(tokens.get(at + 2), "of") && is_comma {
+        let start = tokens[at..at + 3].to_vec();
+        tokens.splice(at + 4..=at + 4, start);
+    }
 }
 
 /// Refuses the syntax that starts at a token, if the parser would misread it or would only call it a syntax error.

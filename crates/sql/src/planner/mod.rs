@@ -19,11 +19,11 @@ pub use self::write::ValuesItem;
 use crate::bind::{Binder, UNDEFINED_COLUMN};
 use crate::catalog::{Catalog, OverlayCatalog, SystemCatalog};
 use crate::parameters::Parameters;
-use crate::recursion;
 use crate::statement::Query;
 use crate::syntax::TableName;
 use crate::syntax::coverage::ColumnUsage;
 use crate::syntax::mentions::Mentions;
+use crate::{locking, recursion};
 
 /// Plans statements under a session's settings.
 pub struct Planner<'a> {
@@ -60,6 +60,9 @@ impl Planner<'_> {
         let mut catalog = OverlayCatalog { below: catalog, tables: HashMap::new() };
         let plan = |query: &ast::Query, catalog: &mut dyn Catalog| self.plan(query, catalog, runs_now);
         recursion::plan_all(&mut query, &mut catalog, self.settings, &plan)?;
+        if runs_now && !self.settings.is_legacy() {
+            locking::plan_all(&mut query, &mut catalog, &plan)?;
+        }
         let mut mentions = Mentions::default();
         let _ = query.visit(&mut mentions);
         let mut tables = HashMap::new();

@@ -26,7 +26,7 @@ const MAX_WIDENINGS: usize = 4;
 const GROWING_PLACES: i8 = 16;
 
 /// Plans a query over the tables of a catalog.
-type PlanQuery<'a> = dyn Fn(&ast::Query, &mut dyn Catalog) -> Result<Plan> + 'a;
+pub type PlanQuery<'a> = dyn Fn(&ast::Query, &mut dyn Catalog) -> Result<Plan> + 'a;
 
 /// Plans each recursive query within `query`, adds it to `catalog` as a table, and makes `query` read that table.
 pub fn plan_all(

@@ -1,4 +1,4 @@
-//! The statements that act on a client's connection. Only the server runs them.
+//! The statements that act on a transaction, and those that act on a client's connection, which only the server runs.
 
 use super::{Pairs, Statement};
 
@@ -10,24 +10,55 @@ pub enum AccessMode {
     ReadWrite,
 }
 
-/// A statement that acts on a connection's savepoints, settings, cursors or data stream.
+/// What a transaction sees of the commits of others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    /// Each statement sees those before it.
+    ReadCommitted,
+    /// All statements see those before the first.
+    RepeatableRead,
+}
+
+/// The modes that a statement names for a transaction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct TransactionModes {
+    pub access: Option<AccessMode>,
+    pub isolation: Option<Isolation>,
+}
+
+impl TransactionModes {
+    /// Returns these modes, with those of `others` where these name none.
+    pub fn or(self, others: TransactionModes) -> TransactionModes {
+        TransactionModes { access: self.access.or(others.access), isolation: self.isolation.or(others.isolation) }
+    }
+}
+
+/// A statement that begins or ends a transaction, or a part of one.
 #[derive(Clone)]
 #[allow(missing_docs)]
-pub enum Command {
+pub enum TransactionControl {
+    Begin(TransactionModes),
+    SetModes(TransactionModes),
+    Commit,
+    Rollback,
     Savepoint(String),
     Release(String),
     RollbackTo(String),
+}
+
+/// A statement that acts on a connection's settings, cursors or data stream.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub enum Command {
     /// `SET LOCAL`, or a return to the setting's first value if there is no `value`.
     Set {
         name: String,
         value: Option<String>,
         is_local: bool,
     },
-    /// Sets the mode of the open transaction, or with `is_default` the mode of those to come.
-    SetTransaction {
-        mode: Option<AccessMode>,
-        is_default: bool,
-    },
+    /// Sets the modes of the transactions to come.
+    SetDefaultModes(TransactionModes),
     ResetAll,
     /// Drops one prepared statement, or all of them.
     Deallocate(Option<String>),
@@ -63,12 +94,9 @@ impl Command {
     /// Returns the words that name the command in messages.
     pub fn words(&self) -> &'static str {
         match self {
-            Command::Savepoint(_) => "SAVEPOINT",
-            Command::Release(_) => "RELEASE",
-            Command::RollbackTo(_) => "ROLLBACK TO a savepoint",
             Command::Set { is_local: true, .. } => "SET LOCAL",
             Command::Set { .. } | Command::ResetAll => "RESET",
-            Command::SetTransaction { .. } => "SET TRANSACTION",
+            Command::SetDefaultModes(_) => "SET SESSION CHARACTERISTICS",
             Command::Deallocate(_) => "DEALLOCATE",
             Command::DiscardAll => "DISCARD",
             Command::Declare { .. } => "DECLARE",

@@ -3,10 +3,12 @@
 mod command;
 mod references;
 
+use std::ops::ControlFlow;
+
 use sqlparser::ast::{self, Ident};
 use tailrace_expr::constraints::Length;
 
-pub use self::command::{AccessMode, Command};
+pub use self::command::{AccessMode, Command, Isolation, TransactionControl, TransactionModes};
 pub use self::references::hash;
 use crate::syntax::types as sql_types;
 
@@ -15,6 +17,22 @@ use crate::syntax::types as sql_types;
 pub struct Query {
     pub(crate) body: Box<ast::Query>,
     pub(crate) emits_on_update: bool,
+    /// Whether any part of it has `FOR UPDATE` or `FOR SHARE`.
+    pub(crate) has_locks: bool,
+}
+
+impl Query {
+    pub(crate) fn new(body: Box<ast::Query>, emits_on_update: bool) -> Query {
+        struct FindLocks;
+        impl ast::Visitor for FindLocks {
+            type Break = ();
+
+            fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<()> {
+                if query.locks.is_empty() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            }
+        }
+        Query { has_locks: ast::Visit::visit(&body, &mut FindLocks).is_break(), body, emits_on_update }
+    }
 }
 
 /// The names and values of the options in `WITH (...)`.
@@ -199,10 +217,7 @@ pub enum Statement {
         table: String,
         query: Query,
     },
-    /// `BEGIN`, with the access mode that it names.
-    Begin(Option<AccessMode>),
-    Commit,
-    Rollback,
+    Transaction(TransactionControl),
     StopJob(u64),
     Command(Command),
 }

@@ -54,14 +54,15 @@ impl Statement {
         }
     }
 
-    /// Returns true if running the statement changes a table or the catalog, so that a READ ONLY transaction refuses
-    /// it.
+    /// Returns true if running the statement changes a table or the catalog, or locks rows, so that a READ ONLY
+    /// transaction refuses it.
     pub fn is_change(&self) -> bool {
         use Statement::*;
         match self {
             Insert(_) | Update { .. } | Delete { .. } | CopyFrom { .. } => true,
             Create { .. } | Drop { .. } | AddColumn { .. } => true,
             Explain { statement, analyze } => *analyze && statement.is_change(),
+            Select(query) | CopyTo(query, _) => query.has_locks,
             _ => false,
         }
     }

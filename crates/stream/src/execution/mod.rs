@@ -159,7 +159,7 @@ impl Execution {
 
     /// Returns true if every unbounded input is pushed to.
     pub fn is_pushed(&self) -> bool {
-        self.scans.iter().all(|scan| scan.table.source.is_pushed() || !scan.table.source.is_unbounded())
+        self.scans.iter().all(|scan| scan.table.source.pushed().is_some() || !scan.table.source.is_unbounded())
     }
 
     /// Returns true if the job may produce results without being pushed to.

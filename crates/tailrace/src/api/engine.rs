@@ -59,11 +59,7 @@ impl Engine {
 
     /// Changes a setting, as SQL's `SET` does.
     pub fn set(&self, name: &str, value: &str) -> Result<()> {
-        let warning = self.0.settings.lock().set(name, value)?;
-        if let Some(warning) = warning {
-            self.0.notifier()(warning);
-        }
-        Ok(())
+        self.0.set(name, value, &self.0.notifier())
     }
 
     /// Registers batches as a table, which replaces any table of that name. The batches are not copied.

@@ -27,11 +27,11 @@ pub use crate::session::parsed::Parsed;
 use crate::session::script::Script;
 use crate::session::state::SessionState;
 pub use crate::session::statement::Description;
-use crate::session::{copy, monitor, resume};
+use crate::session::{control, copy, monitor, resume};
 pub use crate::stack::STACK_BYTES;
 use crate::tables::{iterator, memory};
-use tailrace_sql::SystemCatalog;
 pub use tailrace_sql::{Parameter, is_complete, split};
+use tailrace_sql::{SystemCatalog, TransactionModes};
 
 /// Stops an engine's jobs and drops its tables, even if clones and sessions still hold it. A process calls this before
 /// it exits.
@@ -163,11 +163,26 @@ impl Session {
 
     /// Returns whether the session has a transaction, and whether that has failed.
     pub fn transaction(&self) -> Transaction {
-        match &*self.state().transaction.lock() {
-            Some(transaction) if transaction.has_failed => Transaction::Failed,
+        match self.state().open_transaction() {
+            Some(transaction) if transaction.has_failed() => Transaction::Failed,
             Some(_) => Transaction::Open,
             None => Transaction::None,
         }
+    }
+
+    /// Opens a transaction with some modes, or gives them to the open one.
+    pub fn begin(&self, modes: TransactionModes) -> Result<()> {
+        control::begin(self.state(), modes).map(drop)
+    }
+
+    /// Returns the modes of the open transaction, if there is one.
+    pub fn modes(&self) -> Option<TransactionModes> {
+        self.state().open_transaction().map(|transaction| transaction.modes())
+    }
+
+    /// Rolls back the open transaction, if there is one.
+    pub fn abandon(&self) {
+        self.state().abandon();
     }
 
     /// Marks the open transaction, if there is one, as failed.
@@ -177,7 +192,7 @@ impl Session {
 
     /// Lists the tables, streams and views that the session sees.
     pub fn relations(&self) -> Vec<Relation> {
-        let entries = self.state().database.catalog.lock().visible_to(Some(self.state().id));
+        let entries = self.state().catalog_entries();
         let zone = self.state().settings.lock().zone;
         entries.iter().filter_map(|entry| relation(entry, &entries, zone)).collect()
     }

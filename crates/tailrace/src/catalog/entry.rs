@@ -119,6 +119,14 @@ impl Entry {
         Entry { id: old.id, session: old.session, status: old.status.clone(), ..self }
     }
 
+    /// Tells the entry's readers and writers that it has gone.
+    pub fn mark_dropped(&self) {
+        self.status.dropped.store(true, Relaxed);
+        if let Body::Stream(stream, _) = &self.body {
+            stream.close();
+        }
+    }
+
     pub fn is_dropped(&self) -> bool {
         self.status.dropped.load(Relaxed)
     }
@@ -137,6 +145,14 @@ impl Entry {
             return Err(Error::query(message).coded("42809").near(&self.name));
         };
         Ok((table, columns))
+    }
+
+    /// For a stored table, returns the column of its plan for each position in its stored rows.
+    pub fn stored_columns(&self) -> Result<Vec<usize>> {
+        let (version, declared) = self.table()?;
+        let position =
+            |stored: &usize| self.plan.columns.iter().position(|c| c.name == *declared.fields[*stored].name());
+        Ok(version.layout.order.iter().filter_map(position).collect())
     }
 
     pub fn object(&self) -> Object {

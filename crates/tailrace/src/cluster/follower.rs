@@ -32,6 +32,8 @@ pub struct JobPackage {
     lookups: Vec<LookupRows>,
     staged: Wire<Vec<Arc<Table>>>,
     settings: Settings,
+    /// The limit of the leader's memory pool, which each process has.
+    pool_bytes: u64,
     is_durable: bool,
     has_sinks: bool,
 }
@@ -117,7 +119,7 @@ impl Follower {
                 let reply = move |bytes: Result<Vec<u8>>| {
                     sender.send(&ControlMessage::Reports(bytes.unwrap_or_else(|error| monitor.fail(error)).into()))
                 };
-                self.workers.command(Command::unpack(&bytes, reply)?)
+                self.workers.command(Command::unpack(&bytes, &self.memory, reply)?)
             }
         }
         Ok(())
@@ -126,7 +128,7 @@ impl Follower {
     fn join(
         &self,
         number: u64,
-        JobPackage { job, lookups, staged, settings, is_durable, has_sinks }: JobPackage,
+        JobPackage { job, lookups, staged, settings, pool_bytes, is_durable, has_sinks }: JobPackage,
         start_state: &[u8],
     ) -> Result<()> {
         let sender = self.sender.clone();
@@ -134,7 +136,8 @@ impl Follower {
         let send =
             move |to, bytes: Vec<u8>| sender.send(&ControlMessage::Peer { job: number, from, to, bytes: bytes.into() });
         let peers = Peers::new((from, self.monitor.addresses.len()), tailrace_connectors::connect_again, send);
-        let budget = self.memory.budget(&settings, self.workers.threads());
+        self.memory.set_limit(Some(pool_bytes));
+        let budget = self.memory.budget(settings.memory_limit_bytes, self.workers.threads());
         let report = Arc::<Report>::default();
         let notifier = peers.clone();
         let lookups = lookups.iter().map(|rows| rows.table(&self.workers.pool)).collect::<Result<Vec<_>>>()?;

@@ -135,7 +135,8 @@ impl Leader {
     ) -> Result<PackedJob> {
         let is_durable = options.durability.is_some();
         let staged = Wire(staged.to_vec());
-        let package = wire::pack(&(job, lookups, staged, &options.settings, is_durable, options.has_sinks))?;
+        let (settings, pool_bytes) = (&options.settings, options.budget.pool_bytes() as u64);
+        let package = wire::pack(&(job, lookups, staged, settings, pool_bytes, is_durable, options.has_sinks))?;
         let number = self.last_job.fetch_add(1, Relaxed);
         let guard = JobGuard(self.clone(), number);
         let send = move |to: usize, bytes: Vec<u8>| {

@@ -150,15 +150,25 @@ impl Drop for PanicGuard<'_> {
 
 fn work(worker: &mut Worker, mut host: Host, jobs: &Receiver<Work>, tasks: &TaskPool) {
     loop {
-        // A step follows each piece of work, so that input comes no faster than it is used.
-        let longest_wait = match jobs.try_recv() {
-            Ok(Work::Job(execution)) => Some(Duration::ZERO).inspect(|_| execution.build(worker)),
-            Ok(Work::Views(command)) => Some(Duration::ZERO).inspect(|_| host.execute(command, worker)),
-            Err(TryRecvError::Disconnected) if !worker.has_dataflows() => return,
-            Err(_) => None,
-        };
-        worker.step_or_park(if tasks.run_next() { Some(Duration::ZERO) } else { longest_wait });
-        host.reply_when_ready(worker);
+        // Building a job is long work, so a step follows each. Commands for views only queue their changes.
+        let mut is_busy = false;
+        for _ in 0..MOST_WAITING_JOBS {
+            match jobs.try_recv() {
+                Ok(Work::Job(execution)) => {
+                    execution.build(worker);
+                    is_busy = true;
+                    break;
+                }
+                Ok(Work::Views(command)) => host.execute(command, worker),
+                Err(TryRecvError::Disconnected) if !worker.has_dataflows() => return,
+                Err(_) => break,
+            }
+            is_busy = true;
+        }
+        is_busy |= host.feed();
+        is_busy |= tasks.run_next();
+        worker.step_or_park(is_busy.then_some(Duration::ZERO));
+        host.report(worker);
     }
 }
 

@@ -14,7 +14,7 @@ use tailrace_plan::source::Table;
 use tailrace_sql::TableDefinition;
 use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Changes, codec};
+use tailrace_views::{ChangeSet, Changes, codec};
 
 use super::CatalogEditor;
 use super::build::{declared, index, materialize, new_table};
@@ -25,8 +25,11 @@ use crate::dml::values::{converted, evaluate};
 use crate::ingest::Maintenance;
 use crate::query::rows::Outcome;
 use crate::recovery::EntryRecord;
+use crate::recovery::group_commit::edits_of;
 use crate::runtime::context::StatementContext;
+use crate::runtime::locks::Lock;
 use crate::tables::stored;
+use crate::transaction::CatalogChange;
 
 /// The most rows for which a default is computed in one batch.
 const DEFAULTS_AT_ONCE: usize = 1 << 16;
@@ -35,70 +38,75 @@ impl CatalogEditor<'_> {
     pub fn add_column(&self, name: &str, column: &TableDefinition, if_not_exists: bool) -> Result<Outcome> {
         let context = self.context;
         self.names.restore_with_dependents(name);
-        let _locked = context.lock_writes()?;
+        let transaction = self.within.transaction;
         let old = self.names.entry(name)?;
+        // The table is copied, so no other transaction may commit to it until this one ends.
+        context.lock(&transaction.locks, Lock::on(old.table()?.0.table(), true))?;
+        if !self.catalog().has(&old) {
+            return Err(changed_meanwhile(name));
+        }
         if old.session.is_none() {
             context.refuse_unstorable()?;
         }
-        let (new, value) = match widened(&old, column, context) {
+        let new = match widened(&old, column, context) {
             Err(error) if if_not_exists && error.sqlstate() == "42701" => return Ok(Outcome::done("ALTER TABLE")),
             widened => widened?,
         };
-        let (before, _) = old.table()?;
-        let (table, columns) = new.table()?;
-        let mut rows = context.runtime.views.snapshot().arrangement(before.id)?.changes();
-        if let Some(field) =
-            columns.fields.last().filter(|field| !field.is_nullable() && row::is_null(&value) && !rows.is_empty())
+        let ((before, _), (table, columns)) = (old.table()?, new.table()?);
+        let value = table.last_value();
+        if let Some(field) = columns.fields.last().filter(|field| !field.is_nullable() && row::is_null(value))
+            && transaction.latest_rows(before, context)?.scan().has_more()
         {
             let message = format!("column \"{}\" cannot be NULL, and \"{name}\" has rows", field.name());
             return Err(Error::data(message).hint("give it a DEFAULT").coded("23502"));
         }
+        let mut rows = context.runtime.views.read(before.id, context.interrupt())?.changes();
         match columns.defaults.last().filter(|default| default.is_volatile()) {
+            Some(_) if transaction.uncommitted().get(&before.id).is_some_and(|changes| !changes.is_empty()) => {
+                let what = "adding a column whose DEFAULT differs for each row, after writing to its table";
+                return Err(Error::unsupported(what).hint("COMMIT first, or add the column before the writes"));
+            }
             Some(default) => rows = with_defaults(rows, default.clone(), columns, context)?,
-            None => rows.iter_mut().for_each(|(row, _)| *row = Row::joined(row, &value)),
+            None => rows.iter_mut().for_each(|(row, _)| *row = Row::joined(row, value)),
         }
-        let (table, mut edits) = (table.clone(), table.edits(&rows, true)?);
-        table.fill(rows, context).and_then(|()| table.check_memory())?;
-        if let Some(durable) = &context.durable
-            && old.session.is_none()
-            && let Some(mut record) = durable.state.store.get::<EntryRecord>(&EntryRecord::key(name))?
-        {
-            record.additions.push(durable.definition());
-            edits.push(
-                Edit::put(&EntryRecord::key(name), &record, vec![])?
-                    .with(durable.state.store.batch(&EntryRecord::key(name))),
-            );
+        let rows = ChangeSet::new(rows, table.layout.keys);
+        let mut change = CatalogChange::default();
+        if let Some(logged) = table.logged(&rows) {
+            change.edits.push(Edit::clear(&logged.collection));
+            change.edits.extend(edits_of(vec![logged], context.interrupt())?);
         }
-        self.succeed(&old, new, edits, || table.succeed(value)).map(|()| Outcome::done("ALTER TABLE"))
+        table.fill(rows, context);
+        table.check_memory()?;
+        if let Some((durable, number)) = context.durable.as_ref().zip(old.number) {
+            let (store, key) = (&durable.state.store, EntryRecord::key(name));
+            let stored = store.get::<EntryRecord>(&key)?.map(|record| (record, store.batch(&key)));
+            change.record = transaction.record(number).or(stored);
+            if let Some((record, _)) = &mut change.record {
+                record.additions.push(durable.definition());
+            }
+        }
+        self.succeed(&old, new, change).map(|()| Outcome::done("ALTER TABLE"))
     }
 
-    /// Replaces `old` with an entry that starts with the same columns, and rebuilds its dependents. `then` runs once
-    /// the change is in the log.
-    pub fn succeed(&self, old: &Arc<Entry>, new: Entry, edits: Vec<Edit>, then: impl FnOnce()) -> Result<()> {
+    /// Completes a `change` that replaces `old` with an entry which starts with the same columns, and rebuilds its
+    /// dependents.
+    pub fn succeed(&self, old: &Arc<Entry>, new: Entry, mut change: CatalogChange) -> Result<()> {
         let context = self.context;
         if new.needs.contains(&old.id) {
             return Err(Error::query(format!("\"{}\" would be defined by itself", old.name)).coded("42P17"));
         }
-        let forgotten = Vec::from_iter(old.number.filter(|_| old.number != new.number));
-        let dependents = self.catalog.lock().dependents(old);
+        change.forgotten = Vec::from_iter(old.number.filter(|_| old.number != new.number));
+        let dependents = self.catalog().dependents(old);
         let new = Arc::new(new.succeeding(old));
         let mut succession = Succession { old, new: [(old.id, new.clone())].into(), context };
-        let mut added = dependents.iter().map(|entry| succession.renew(entry)).collect::<Result<Vec<_>>>()?;
-        let mut catalog = self.catalog.lock();
+        let renewed = dependents.iter().map(|entry| succession.renew(entry)).collect::<Result<Vec<_>>>()?;
+        let catalog = self.catalog();
         let is_same = catalog.dependents(old).iter().map(Arc::as_ptr).eq(dependents.iter().map(Arc::as_ptr));
         if !(is_same && catalog.has(old) && new.uses.iter().all(|used| catalog.has(used))) {
             return Err(changed_meanwhile(&old.name));
         }
-        let ticket = context.log(&forgotten, edits)?;
-        then();
-        added.push(new);
-        // The subscribers of a table stay with its earlier version, and so get every commit.
-        for entry in added.iter().filter(|_| old.table().is_err()) {
-            *entry.status.successor.lock() = entry.scanned().cloned();
-        }
-        let replaced = catalog.amend(&[], added);
-        drop((catalog, replaced));
-        context.sync(ticket)
+        (change.added, change.succeeded) = ([vec![new], renewed].concat(), [vec![old.clone()], dependents].concat());
+        self.within.transaction.change_catalog(change, catalog)
     }
 }
 
@@ -120,8 +128,8 @@ fn with_defaults(rows: Changes, default: Expr, columns: &Columns, context: &Stat
     Ok(rows)
 }
 
-/// Returns an empty copy of a stored table with one more column, and the value that existing rows get in that column.
-pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext) -> Result<(Entry, Row)> {
+/// Returns an empty copy of a stored table with one more column.
+pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext) -> Result<Entry> {
     let (version, old_columns) = old.table()?;
     let added = declared(column, context)?;
     let name = added.fields[0].name();
@@ -155,9 +163,9 @@ pub fn widened(old: &Entry, column: &TableDefinition, context: &StatementContext
         lengths: [old_columns.lengths.clone(), added.lengths].concat(),
     };
     let plan = scan.project(outputs).within_limits()?;
-    let body = Body::Table(version.next(arrangement), columns);
+    let body = Body::Table(version.next(arrangement, value), columns);
     let declared = old.declared.as_ref().map(|old| Declared::new(old.definition.extended(column), old.zone, None));
-    Ok((Entry { number: old.number, declared, ..Entry::new(&old.name, plan, body, &old.sql, &[]) }, value))
+    Ok(Entry { number: old.number, declared, ..Entry::new(&old.name, plan, body, &old.sql, &[]) })
 }
 
 /// Rebuilds the entries that depend on one which is being replaced.

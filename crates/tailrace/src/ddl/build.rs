@@ -1,7 +1,6 @@
 //! Builds the entry that a `CREATE` describes, for a new statement or one that is being restored.
 
 use arrow::datatypes::{Field, Fields};
-use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tailrace_common::{Error, Result};
@@ -16,7 +15,7 @@ use tailrace_sql::{Creation, Object, TableDefinition, hash};
 use tailrace_views::{Arrangement, Blueprint};
 
 use crate::catalog::declared::Declared;
-use crate::catalog::{Body, Catalog, Columns, Entry};
+use crate::catalog::{Body, Columns, Entry};
 use crate::ingest::{Maintenance, ViewHistory};
 use crate::query::launcher::Launcher;
 use crate::query::resolver::{Resolver, typed};
@@ -27,13 +26,13 @@ use crate::tables::stored;
 use crate::tables::stream::Stream;
 use crate::tables::version::TableVersion;
 
-/// Builds the entry of a `CREATE`, without adding it to the catalog. For a `CREATE TABLE AS`, also returns the plan of
-/// its rows.
+/// Builds the entry of a `CREATE`, without adding it to the catalog. `old` is the entry that has its name now. For a
+/// `CREATE TABLE AS`, also returns the plan of its rows.
 pub fn build(
     name: &str,
     what: &Creation,
     owner: Option<&Owner>,
-    catalog: &Mutex<Catalog>,
+    old: Option<&Entry>,
     tables: &mut Resolver,
 ) -> Result<(Entry, Option<Plan>)> {
     let context = tables.context;
@@ -77,9 +76,13 @@ pub fn build(
         Creation::View(names, query) => (renamed(planner.view(query, tables)?, names)?, Body::View),
         Creation::MaterializedView(names, query, options) => {
             let plan = with_distinct_names(renamed(typed(planner.view(query, tables)?)?, names)?)?;
-            let old = catalog.lock().find(None, name).cloned();
-            let history = Some(history(name, what, &tables.used, old.as_deref(), context)?);
-            materialize(name, plan, Maintenance { retention_nanos: retention(options)?, owner, history }, context)?
+            let history = Some(history(name, what, &tables.used, old, context)?);
+            materialize(
+                name,
+                plan,
+                Maintenance { retention_nanos: retention(options)?, owner, history, is_restored: is_restored(context) },
+                context,
+            )?
         }
         Creation::Index(table, columns) => {
             let of = tables.used.push_mut(tables.names.entry(table)?);
@@ -230,12 +233,23 @@ pub fn index(name: &str, of: &Entry, key: &[usize], context: &StatementContext) 
     )
 }
 
-/// Builds an arrangement that no job feeds, and waits until it is live.
+fn is_restored(context: &StatementContext) -> bool {
+    context.durable.as_ref().is_some_and(|durable| durable.restored_number.is_some())
+}
+
+/// Builds an arrangement that no job feeds, and waits for it unless it is an index that is being restored.
 fn start(blueprint: Blueprint, context: &StatementContext) -> Result<Arc<Arrangement>> {
-    let views = &context.runtime.views;
-    let began = blueprint.install(views, &[], &context.budget, context.interrupt())?;
-    views.go_live(&blueprint.result, began, context.interrupt())?;
-    blueprint.result.check_memory().map(|()| blueprint.result)
+    let runtime = &context.runtime;
+    let is_table = blueprint.result.is_table();
+    // A table belongs to no query, so only the engine's limit bounds it.
+    let budget = if is_table { runtime.memory.budget(None, runtime.workers.threads()) } else { context.budget.clone() };
+    blueprint.install(&runtime.views, &[], &budget);
+    let arrangement = blueprint.result;
+    if is_table || !is_restored(context) {
+        runtime.views.catch_up(arrangement.id, context.interrupt())?;
+        arrangement.check_running().and_then(|()| arrangement.check_memory())?;
+    }
+    Ok(arrangement)
 }
 
 fn renamed(mut plan: Plan, names: &[String]) -> Result<Plan> {

@@ -9,7 +9,6 @@ use tailrace_common::zone::Zone;
 use tailrace_plan::instants::fields_in_zone;
 use tailrace_plan::node::Plan;
 use tailrace_sql::{Creation, Object};
-use tailrace_storage::Edit;
 
 use super::CatalogEditor;
 use super::build::build;
@@ -21,6 +20,7 @@ use crate::query::resolver::Resolver;
 use crate::query::rows::Outcome;
 use crate::recovery::{CheckpointKind, EntryRecord};
 use crate::runtime::context::StatementContext;
+use crate::transaction::{CatalogChange, Undo};
 
 /// Returns the outcome of a `CREATE`. `rows` is the number of the new entry's first rows, if one was created.
 pub fn outcome(what: &Creation, rows: Option<u64>) -> Outcome {
@@ -55,19 +55,23 @@ impl CatalogEditor<'_> {
         // A stored entry of this name is the statement's predecessor, or one that could not be restored.
         let unrestored = context.state().and_then(|state| state.unrestored.lock().remove(&key));
         let displaced = unrestored.as_ref().map(|(record, _)| record.number).filter(|_| number.is_none());
+        let undo = owner.clone().map(|owner| {
+            Undo::new(move || {
+                owner.state.unrestored.lock().extend(unrestored.map(|unrestored| (key, unrestored)));
+                if number.is_none() {
+                    let _ = owner.forget(vec![]);
+                }
+            })
+        });
+        let change = CatalogChange {
+            forgotten: Vec::from_iter(displaced),
+            undo: undo.unwrap_or_default(),
+            ..Default::default()
+        };
+        let old = self.catalog().find(None, &name).cloned();
         let tables = &mut Resolver::new(self.names, context);
-        let created = build(&name, what, owner.as_ref(), self.catalog, tables)
-            .and_then(|(entry, first_rows)| self.install(entry, first_rows, replace, Vec::from_iter(displaced)));
-        if let Some(owner) = owner.filter(|_| !matches!(created, Ok(Some(_)))) {
-            owner.state.unrestored.lock().extend(unrestored.map(|unrestored| (key, unrestored)));
-            // If only the sync has failed, the entry is in the catalog, and must keep what it owns.
-            if number.is_none()
-                && self.catalog.lock().find(None, &name).is_none_or(|entry| entry.number != Some(owner.number))
-            {
-                let _ = owner.forget(vec![]);
-            }
-        }
-        Ok(outcome(what, created?))
+        let (entry, first_rows) = build(&name, what, owner.as_ref(), old.as_deref(), tables)?;
+        Ok(outcome(what, self.install(entry, first_rows, replace, change)?))
     }
 
     /// Returns false if a `CREATE` should do nothing, and fails if its name is taken.
@@ -81,25 +85,23 @@ impl CatalogEditor<'_> {
             (_, Some(true)) => self.names.restore_with_dependents(name),
             _ => {}
         }
-        let catalog = self.catalog.lock();
+        let catalog = self.catalog();
         let is_view = |entry: &Arc<Entry>| entry.object() == Object::MaterializedView;
         let may_succeed = replace == Some(true) && matches!(what, Creation::MaterializedView(..));
         Ok((may_succeed && catalog.find(None, name).is_some_and(is_view))
             || catalog.conflicts(None, name, replace)?.is_some())
     }
 
-    /// Fills a new entry, and adds it to the catalog and the state folder. The same commit removes all that the
-    /// `forgotten` numbers own. Returns the number of the entry's first rows, or `None` if another session has created
+    /// Fills a new entry, and completes the `change` that adds it to the catalog and the state folder. Returns the number of the entry's first rows, or `None` if another session has created
     /// the name meanwhile and `IF NOT EXISTS` lets that stay.
     pub(super) fn install(
         &self,
         entry: Entry,
         first_rows: Option<Plan>,
         replace: Option<bool>,
-        mut forgotten: Vec<u64>,
+        mut change: CatalogChange,
     ) -> Result<Option<u64>> {
         let context = self.context;
-        let mut edits = vec![];
         if let Some((durable, number)) = context.durable.as_ref().zip(entry.number) {
             let name = entry.name.clone();
             let has_rows = matches!(entry.body, Body::Table(..) | Body::Stream(..));
@@ -115,30 +117,31 @@ impl CatalogEditor<'_> {
                 additions: vec![],
             };
             let columns = first_rows.as_ref().map(|rows| RecordBatch::new_empty(Schema::new(rows.fields()).into()));
-            edits.push(Edit::put(&EntryRecord::key(&entry.name), &record, vec![])?.with(columns));
+            change.record = Some((record, columns));
             let is_fed = matches!(&entry.body, Body::MaterializedView(view, _) if view.is_fed());
             if !is_fed && CheckpointKind::Feeds.is_stored(&durable.state.owner(Some(number)))? {
                 durable.state.allow(format!("\"{}\" no longer reads a stream", entry.name), &context.notify)?;
-                forgotten.push(number);
+                change.forgotten.push(number);
             }
         }
-        let old = self.catalog.lock().find(entry.session, &entry.name).cloned();
+        let old = self.catalog().find(entry.session, &entry.name).cloned();
         let are_views = |old: &Entry| [old, &entry].iter().all(|entry| entry.object() == Object::MaterializedView);
         let fields = |entry: &Entry| fields_in_zone(&entry.plan.fields(), Zone::UTC);
         let is_widened = |old: &Arc<Entry>| are_views(old) && fields(&entry).starts_with(&fields(old));
         if let Some(old) = old.filter(|old| replace == Some(true) && is_widened(old)) {
-            return self.succeed(&old, entry, edits, || {}).map(|()| Some(0));
+            return self.succeed(&old, entry, change).map(|()| Some(0));
         }
         let entry = Arc::new(entry);
         let fill_with = |rows: Plan| {
             let target = Target::new(&entry.name, &rows, TargetKind::Stored(entry.clone(), None));
             let context = StatementContext { durable: None, ..context.clone() };
-            fill(rows, target, Launcher::in_transaction(&context, self.transaction, self.catalog))
+            fill(rows, target, Launcher::within(&context, self.within))
         };
         let rows = first_rows.map_or(Ok(0), fill_with)?;
-        let catalog = self.catalog.lock();
+        let catalog = self.catalog();
         let Some(displaced) = catalog.displaced(&entry, replace)? else { return Ok(None) };
-        self.amend(catalog, &displaced, vec![entry.clone()], forgotten, edits).map(|()| Some(rows))
+        (change.dropped, change.added) = (displaced, vec![entry]);
+        self.within.transaction.change_catalog(change, catalog).map(|()| Some(rows))
     }
 
     /// Returns `name`, or an unused name for an index that has none.
@@ -146,9 +149,8 @@ impl CatalogEditor<'_> {
         let (Creation::Index(table, columns), "") = (what, name) else { return name.into() };
         let wanted = format!("{table}_{}_idx", columns.join("_"));
         let mut names = std::iter::once(wanted.clone()).chain((1..).map(|number| format!("{wanted}{number}")));
-        let is_free = |name: &String| {
-            self.unrestored(name).is_none() && self.catalog.lock().get(self.names.session(), name).is_err()
-        };
+        let is_free =
+            |name: &String| self.unrestored(name).is_none() && self.catalog().get(self.names.session(), name).is_err();
         names.find(is_free).unwrap_or_default()
     }
 }

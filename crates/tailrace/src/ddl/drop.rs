@@ -7,6 +7,7 @@ use tailrace_storage::Edit;
 use super::CatalogEditor;
 use crate::query::rows::Outcome;
 use crate::recovery::{EntryRecord, creation_in};
+use crate::transaction::{CatalogChange, Undo};
 
 impl CatalogEditor<'_> {
     pub fn drop_all(&self, object: Object, names: &[String], if_exists: bool, cascade: bool) -> Result<Outcome> {
@@ -14,13 +15,12 @@ impl CatalogEditor<'_> {
         names.iter().for_each(|name| self.names.restore_with_dependents(name));
         let session = self.names.session();
         // A temporary entry hides a stored one of the same name, which stays.
-        let unrestored =
-            |name: &String| self.unrestored(name).filter(|_| self.catalog.lock().find(session, name).is_none());
+        let unrestored = |name: &String| self.unrestored(name).filter(|_| self.catalog().find(session, name).is_none());
         let failed = Vec::from_iter(names.iter().filter_map(unrestored));
         failed.iter().try_for_each(|record| check_kind(record, object))?;
         let names = Vec::from_iter(names.iter().filter(|name| unrestored(name).is_none()));
         let mut entries = vec![];
-        let catalog = self.catalog.lock();
+        let catalog = self.catalog();
         for name in names.into_iter().filter(|name| !if_exists || catalog.get(session, name).is_ok()) {
             let entry = entries.push_mut(catalog.get(session, name)?);
             if entry.object() != object && !(entry.is_plain() && matches!(object, Object::Table | Object::View)) {
@@ -30,10 +30,15 @@ impl CatalogEditor<'_> {
         let dropped = catalog.with_dependents(&entries, cascade)?;
         let (forgotten, edits) =
             failed.iter().map(|record| (record.number, Edit::remove(&EntryRecord::key(&record.name)))).unzip();
-        self.amend(catalog, &dropped, vec![], forgotten, edits)?;
-        if let Some(state) = context.state() {
-            state.unrestored.lock().retain(|_, (record, _)| failed.iter().all(|gone| gone.number != record.number));
-        }
+        let undo = context.state().cloned().map(|state| {
+            let is_dropped =
+                |_: &String, (record, _): &mut (EntryRecord, _)| failed.iter().any(|it| it.number == record.number);
+            let unrestored = Vec::from_iter(state.unrestored.lock().extract_if(.., is_dropped));
+            Undo::new(move || state.unrestored.lock().extend(unrestored))
+        });
+        let change =
+            CatalogChange { dropped, forgotten, edits, undo: undo.unwrap_or_default(), ..CatalogChange::default() };
+        self.within.transaction.change_catalog(change, catalog)?;
         Ok(Outcome::done(
             ["DROP TABLE", "DROP STREAM", "DROP VIEW", "DROP MATERIALIZED VIEW", "DROP INDEX"][object as usize],
         ))

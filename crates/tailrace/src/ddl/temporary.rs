@@ -10,6 +10,7 @@ use super::create::outcome;
 use crate::catalog::Entry;
 use crate::query::resolver::Resolver;
 use crate::query::rows::Outcome;
+use crate::transaction::CatalogChange;
 
 impl CatalogEditor<'_> {
     /// Returns true if a `CREATE` makes a temporary entry. It does if it `says_so`, and, as in PostgreSQL, if it makes
@@ -49,10 +50,10 @@ impl CatalogEditor<'_> {
         }
         let name = self.name_for(name, what);
         let session = self.names.session();
-        if self.catalog.lock().conflicts(session, &name, replace)?.is_none() {
+        if self.catalog().conflicts(session, &name, replace)?.is_none() {
             return Ok(outcome(what, None));
         }
-        let (entry, first_rows) = build(&name, what, None, self.catalog, &mut Resolver::new(self.names, self.context))?;
-        Ok(outcome(what, self.install(Entry { session, ..entry }, first_rows, replace, vec![])?))
+        let (entry, first_rows) = build(&name, what, None, None, &mut Resolver::new(self.names, self.context))?;
+        Ok(outcome(what, self.install(Entry { session, ..entry }, first_rows, replace, CatalogChange::default())?))
     }
 }

@@ -1,4 +1,4 @@
-//! Holds the rows that a statement writes to tables and streams, until they are committed.
+//! Holds the rows that a statement writes to tables and streams, until it adds them to its transaction.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,96 +8,133 @@ use tailrace_common::{Error, Result};
 use tailrace_exec::columns::column_bytes;
 use tailrace_exec::memory::{Meter, Size};
 use tailrace_expr::constraints::null_violation;
-use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Arrangement, ArrangementSnapshot, Changes, Diff, codec};
+use tailrace_views::{Arrangement, ArrangementSnapshot, ChangeSet, Changes, Sorter, codec};
 
 use super::target::{OnConflict, Target, TargetKind};
-use crate::catalog::{Body, Columns};
+use crate::catalog::{Body, Columns, Entry};
 use crate::runtime::context::StatementContext;
-use crate::tables::diffs::changes_bytes;
-use crate::tables::transaction::{Transaction, Writes};
+use crate::transaction::{Transaction, concurrent_update};
 
 pub struct WriteBuffer {
     targets: Arc<[Target]>,
-    /// The changes for each target that is a table, in the order in which they came.
-    changes: Vec<Changes>,
-    writes: Writes,
-    meter: Meter,
+    /// The rows for each target.
+    rows: Vec<Rows>,
+    /// The meter, once there are enough rows to matter.
+    meter: Option<Meter>,
     pub bytes: usize,
 }
 
+enum Rows {
+    /// The target is a sink, or has had no row.
+    None,
+    Table(Box<Sorter>),
+    /// The rows for a table with `ON CONFLICT`, in the order in which they came.
+    Upserts(Changes),
+    Stream(Vec<RecordBatch>),
+}
+
 impl WriteBuffer {
-    pub fn new(targets: &Arc<[Target]>, context: &StatementContext) -> WriteBuffer {
-        let changes = vec![vec![]; targets.len()];
-        let meter = context.write_meter();
-        WriteBuffer { targets: targets.clone(), changes, writes: Writes::default(), meter, bytes: 0 }
+    pub fn new(targets: &Arc<[Target]>) -> WriteBuffer {
+        let rows = targets.iter().map(|_| Rows::None).collect();
+        WriteBuffer { targets: targets.clone(), rows, meter: None, bytes: 0 }
     }
 
-    pub fn add(&mut self, output: usize, batch: RecordBatch) -> Result<()> {
+    pub fn add(&mut self, output: usize, batch: RecordBatch, context: &StatementContext) -> Result<()> {
+        const UNMETERED_BYTES: usize = 64 << 10;
         let TargetKind::Stored(entry, on_conflict) = &self.targets[output].kind else {
             return Err(Error::internal("a target is not stored"));
         };
         let declared = entry.columns()?;
         let (leading, columns) = batch.columns().split_at(batch.num_columns() - declared.fields.len());
-        let (ops, subqueries) = if on_conflict.is_some() { (&[][..], leading) } else { (leading, &[][..]) };
-        if let Body::Stream(stream, _) = &entry.body {
-            let check = |(column, values): (usize, &ArrayRef)| {
-                refuse_null(&entry.name, declared, column, values.null_count() > 0)
+        let check =
+            |(column, values): (usize, &ArrayRef)| refuse_null(&entry.name, declared, column, values.null_count() > 0);
+        columns.iter().enumerate().try_for_each(check)?;
+        let rows = &mut self.rows[output];
+        if let Rows::None = rows {
+            *rows = match (&entry.body, on_conflict) {
+                (Body::Table(table, _), None) => Rows::Table(Sorter::new(table.layout.keys).into()),
+                (Body::Table(..), Some(_)) => Rows::Upserts(vec![]),
+                _ => Rows::Stream(vec![]),
             };
-            columns.iter().enumerate().try_for_each(check)?;
-            self.bytes += columns.iter().map(|column| column_bytes(column)).sum::<usize>();
-            self.writes.push(stream, [batch]);
-        } else {
-            let table = entry.table()?.0;
-            let ordered = table.layout.order.iter().map(|column| &columns[*column]);
-            let mut rows = rows_of(table, declared, &Vec::from_iter(ordered.chain(subqueries).cloned()), 1)?;
-            let ops = ops.iter().flat_map(|ops| arrow::array::as_string_array(ops).iter());
-            rows.iter_mut().zip(ops).filter(|(_, op)| *op == Some("-")).for_each(|((_, diff), _)| *diff = -1);
-            self.bytes += changes_bytes(&rows);
-            self.changes[output].append(&mut rows);
         }
-        self.meter.set(Size::pinned(self.bytes))
+        let ordered =
+            || entry.table().map(|(table, _)| table.layout.order.iter().map(|column| columns[*column].clone()));
+        match rows {
+            Rows::Table(sorter) => {
+                let mut ops = leading.iter().flat_map(|ops| arrow::array::as_string_array(ops).iter());
+                codec::encode(&Vec::from_iter(ordered()?), batch.num_rows(), |row| {
+                    self.bytes += row.len() + 8;
+                    sorter.push(Row::new(row), if ops.next() == Some(Some("-")) { -1 } else { 1 })
+                })?
+            }
+            // The leading columns are the values of the clause's subqueries.
+            Rows::Upserts(rows) => {
+                codec::encode(&Vec::from_iter(ordered()?.chain(leading.to_vec())), batch.num_rows(), |row| {
+                    self.bytes += Row::size_bytes(row) + 8;
+                    rows.push((Row::new(row), 1))
+                })?
+            }
+            Rows::Stream(batches) => {
+                self.bytes += columns.iter().map(|column| column_bytes(column)).sum::<usize>();
+                batches.push(batch)
+            }
+            Rows::None => {}
+        }
+        match self.bytes < UNMETERED_BYTES {
+            true => Ok(()),
+            false => self.meter.get_or_insert_with(|| context.write_meter()).set(Size::pinned(self.bytes)),
+        }
     }
 
-    /// Commits the rows together with `edits`, or adds them to `transaction` if there is one. Returns the number of
-    /// rows that `ON CONFLICT` has left out.
-    pub fn commit(
-        mut self,
-        transaction: Option<&mut Transaction>,
-        edits: Vec<Edit>,
-        context: &StatementContext,
-    ) -> Result<u64> {
-        let mut writes = self.writes;
+    /// Adds the rows to a transaction. Returns the number of rows that `ON CONFLICT` has left out.
+    pub fn write(self, transaction: &Transaction, context: &StatementContext) -> Result<u64> {
         let mut left_out = 0;
-        let lock = || writes.wait_for_room(context).and_then(|()| context.lock_writes());
-        let locked = transaction.is_none().then(lock).transpose()?;
-        for (target, changes) in self.targets.iter().zip(&mut self.changes) {
-            let (TargetKind::Stored(entry, on_conflict), mut changes) = (&target.kind, std::mem::take(changes)) else {
-                continue;
-            };
-            if entry.is_dropped() {
-                return Err(Error::query(format!("\"{}\" has been dropped", entry.name)).coded("42P01"));
+        drop(self.meter);
+        for (target, rows) in self.targets.iter().zip(self.rows) {
+            let TargetKind::Stored(entry, on_conflict) = &target.kind else { continue };
+            match (rows, on_conflict) {
+                (Rows::Table(sorter), _) => {
+                    transaction.write(entry, sorter.finish(transaction.interrupt(context))?, false, context)?
+                }
+                (Rows::Upserts(rows), Some(on_conflict)) => {
+                    left_out += upsert(entry, rows, on_conflict, transaction, context)?
+                }
+                (Rows::Stream(batches), _) => transaction.push(entry, batches, context)?,
+                _ => {}
             }
-            let Body::Table(table, declared) = &entry.body else { continue };
-            if let Some(on_conflict) = on_conflict {
-                let pending = transaction
-                    .as_ref()
-                    .and_then(|transaction| transaction.uncommitted().remove(&table.id))
-                    .unwrap_or_default();
-                let rows = context.runtime.views.snapshot().arrangement(table.id)?.with(&pending);
-                let delivered = changes.len();
-                changes = resolve(changes, &rows, on_conflict, |row| check_row(table, declared, row))?;
-                left_out += (delivered - changes.iter().filter(|(_, diff)| *diff > 0).count()) as u64;
-            }
-            writes.change(table, changes);
-        }
-        match (transaction, locked) {
-            (Some(transaction), _) => transaction.add(writes, context)?,
-            (None, locked) => locked.map_or(Ok(()), |locked| writes.commit(edits, context, locked))?,
         }
         Ok(left_out)
     }
+}
+
+/// Writes rows with `ON CONFLICT`, and returns how many it leaves out. Their keys are locked first, so the rows that
+/// they meet stay as they are.
+fn upsert(
+    entry: &Entry,
+    rows: Changes,
+    on_conflict: &OnConflict,
+    transaction: &Transaction,
+    context: &StatementContext,
+) -> Result<u64> {
+    let (table, declared) = entry.table()?;
+    let keys = rows.iter().map(|(row, _)| (Row::new(row::split(row, table.layout.keys).0), 1)).collect();
+    let keys = ChangeSet::new(keys, table.layout.keys);
+    let seen = transaction.seen_rows(table, context)?;
+    transaction.lock_keys(table, keys.keys(), context)?;
+    let latest = transaction.latest_rows(table, context)?;
+    if let Some(seen) = &seen {
+        let (mut before, mut now) = (vec![], vec![]);
+        keys.try_for_each_key(|key, _| {
+            seen.find(key, &mut before);
+            latest.find(key, &mut now);
+            if before == now { Ok(()) } else { Err(concurrent_update(&table.name)) }
+        })?;
+    }
+    let given = rows.len();
+    let changes = resolve(rows, &latest, on_conflict, |row| check_row(table, declared, row))?;
+    let left_out = given - changes.iter().filter(|(_, diff)| *diff > 0).count();
+    transaction.write(entry, ChangeSet::new(changes, table.layout.keys), true, context).map(|()| left_out as u64)
 }
 
 fn refuse_null(table: &str, declared: &Columns, column: usize, has_null: bool) -> Result<()> {
@@ -105,27 +142,14 @@ fn refuse_null(table: &str, declared: &Columns, column: usize, has_null: bool) -
     if has_null && !field.is_nullable() { Err(null_violation(table, field.name())) } else { Ok(()) }
 }
 
-fn check_row(table: &Arrangement, declared: &Columns, row: &[u8]) -> Result<()> {
+/// Fails if a stored row has a NULL that the table does not allow.
+pub fn check_row(table: &Arrangement, declared: &Columns, row: &[u8]) -> Result<()> {
     table
         .layout
         .order
         .iter()
         .zip(row::values(row))
         .try_for_each(|(column, value)| refuse_null(&table.name, declared, *column, row::is_null(value)))
-}
-
-/// Encodes columns, which are in the order of the table's layout, as changes to it. Fails on a NULL that the table does
-/// not allow.
-pub fn rows_of(table: &Arrangement, declared: &Columns, columns: &[ArrayRef], diff: Diff) -> Result<Changes> {
-    table
-        .layout
-        .order
-        .iter()
-        .zip(columns)
-        .try_for_each(|(column, values)| refuse_null(&table.name, declared, *column, values.null_count() > 0))?;
-    let mut changes = Changes::with_capacity(columns[0].len());
-    codec::encode(columns, columns[0].len(), |row| changes.push((Row::new(row), diff)))?;
-    Ok(changes)
 }
 
 /// Applies `ON CONFLICT` to new rows, one after the other, and returns the changes to the table. A new row ends

@@ -17,7 +17,7 @@ use tailrace_views::{Changes, codec};
 
 use crate::query::changelog::with_op;
 use crate::recovery::CheckpointStore;
-use crate::tables::diffs;
+use crate::recovery::diffs;
 
 /// The live rows of a result, each with a sequence number that tells which came last.
 pub struct Materializer {

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
-use parking_lot::Mutex;
 use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_connectors::{Moment, Sink, Writing, open_sink};
 use tailrace_plan::node::Plan;
+use tailrace_storage::Edit;
 use tailrace_stream::{Handovers, SinkOffer};
 
 use super::buffer::WriteBuffer;
@@ -23,9 +23,9 @@ use crate::recovery::{CheckpointStore, JobRecord};
 use crate::runtime::activity::QueryKind;
 use crate::runtime::background::BackgroundJobs;
 use crate::runtime::context::StatementContext;
-use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
+use crate::runtime::coordinator::{CheckpointCommit, CheckpointCoordinator};
 use crate::runtime::job::Step;
-use crate::tables::transaction::Transaction;
+use crate::transaction::{Scope, Transaction};
 
 /// A job waits for the commit under way once it holds this many bytes for the next.
 const MOST_HELD_BYTES: usize = 32 << 20;
@@ -45,7 +45,11 @@ pub fn start_job(
         return Ok(result);
     };
     jobs.spawn(context.interrupt().clone(), move || {
-        if let Some(error) = writer.run(None).err().filter(|error| error.kind() != ErrorKind::Interrupted) {
+        if let Some(error) = writer
+            .run(&Transaction::new(&context.runtime, Scope::Job))
+            .err()
+            .filter(|error| error.kind() != ErrorKind::Interrupted)
+        {
             // No later start would find a table that has been dropped.
             if error.sqlstate() == "42P01" {
                 writer.coordinator.abandon();
@@ -57,18 +61,13 @@ pub fn start_job(
     Ok(result)
 }
 
-/// Runs queries into their targets, and returns the number of rows written. Rows that end are part of the open
-/// `transaction`, if there is one.
-pub fn write(
-    plans: Vec<Plan>,
-    targets: Vec<Target>,
-    launcher: Launcher,
-    transaction: &Mutex<Option<Transaction>>,
-) -> Result<u64> {
+/// Runs queries into their targets, and returns the number of rows written. Rows that end are part of the
+/// statement's `transaction`.
+pub fn write(plans: Vec<Plan>, targets: Vec<Target>, launcher: Launcher, transaction: &Transaction) -> Result<u64> {
     let context = launcher.context;
     let is_unbounded = plans.iter().any(Plan::is_unbounded);
     let stored = targets.iter().filter(|target| is_stored(target)).count();
-    let is_one_write = !is_unbounded && (stored == targets.len() || (stored > 0 && transaction.lock().is_some()));
+    let is_one_write = !is_unbounded && (stored == targets.len() || (stored > 0 && transaction.scope == Scope::Block));
     let mut store = None;
     if let Some(durable) = &context.durable {
         durable.note_plans(&plans);
@@ -77,16 +76,20 @@ pub fn write(
             store = checkpoints(earlier(&targets, false, context)?, &targets, context)?;
         }
     }
-    let Some(mut writer) = Writer::open(launcher, plans, targets, store)? else { return Ok(0) };
-    let Some(mut open) = transaction.lock().take_if(|_| !is_unbounded) else { return writer.run(None) };
-    let written = writer.run(Some(&mut open));
-    *transaction.lock() = Some(open);
-    written
+    Writer::open(launcher, plans, targets, store)?.map_or(Ok(0), |mut writer| writer.run(transaction))
 }
 
-/// Fills the new table of a `CREATE TABLE AS`. The rows are committed at once, whatever becomes of a transaction.
+/// Fills the new table of a `CREATE TABLE AS`. The rows are committed at once, and go with the table if that is rolled back.
 pub fn fill(rows: Plan, target: Target, launcher: Launcher) -> Result<u64> {
-    Writer::open(launcher, vec![rows], vec![target], None)?.map_or(Ok(0), |mut writer| writer.run(None))
+    let transaction = Transaction::new(&launcher.context.runtime, Scope::Statement);
+    Writer::open(launcher, vec![rows], vec![target], None)?.map_or(Ok(0), |mut writer| writer.run(&transaction))
+}
+
+/// Commits a job's rows together with `edits`. Returns the number of rows that `ON CONFLICT` has left out.
+fn commit_for_job(buffer: WriteBuffer, edits: Vec<Edit>, context: &StatementContext) -> Result<u64> {
+    let transaction = Transaction::new(&context.runtime, Scope::Job);
+    let left_out = buffer.write(&transaction, context)?;
+    transaction.commit(edits, None, context).map(|()| left_out)
 }
 
 fn is_stored(target: &Target) -> bool {
@@ -213,7 +216,7 @@ impl Writer {
         let coordinator =
             CheckpointCoordinator::new(checkpoints, &plans, is_unbounded || (is_durable && can_pause), &context);
         let targets: Arc<[Target]> = targets.into();
-        let buffer = WriteBuffer::new(&targets, &context);
+        let buffer = WriteBuffer::new(&targets);
         let mut writer = Writer {
             coordinator,
             cursor,
@@ -260,7 +263,7 @@ impl Writer {
         withdrawals.into_iter().try_for_each(|withdraw| withdraw())
     }
 
-    fn run(&mut self, transaction: Option<&mut Transaction>) -> Result<u64> {
+    fn run(&mut self, transaction: &Transaction) -> Result<u64> {
         loop {
             match self.cursor.step_with(&mut self.coordinator)? {
                 Step::Rows(output, batch) => self.take(output, batch)?,
@@ -289,8 +292,8 @@ impl Writer {
             }
             (true, _) if self.is_durable => return Ok(self.count),
             (false, false) if !self.is_durable && self.targets.iter().any(is_stored) => {
-                let completion_edits = self.context.completion_edits()?;
-                self.count -= self.take_buffer().commit(transaction, completion_edits, &self.context)?
+                self.count -= self.take_buffer().write(transaction, &self.context)?;
+                transaction.end_statement(None, &self.context)?
             }
             _ => {}
         }
@@ -316,12 +319,12 @@ impl Writer {
                 sink.write(&materializer.apply(&batch)?)?
             }
             Some(sink) => sink.write(&batch)?,
-            None => self.buffer.add(output, batch)?,
+            None => self.buffer.add(output, batch, &self.context)?,
         }
         if self.is_unbounded && !self.cursor.has_rows() {
             self.sinks.values_mut().try_for_each(|sink| sink.settle())?;
             if !self.is_durable && self.buffer.bytes > 0 {
-                self.count -= self.take_buffer().commit(None, vec![], &self.context)?;
+                self.count -= commit_for_job(self.take_buffer(), vec![], &self.context)?;
             }
         }
         Ok(())
@@ -338,20 +341,20 @@ impl Writer {
     }
 
     fn take_buffer(&mut self) -> WriteBuffer {
-        std::mem::replace(&mut self.buffer, WriteBuffer::new(&self.targets, &self.context))
+        std::mem::replace(&mut self.buffer, WriteBuffer::new(&self.targets))
     }
 
     /// Returns the commit of all rows so far.
-    fn prepare(&mut self, moment: Moment) -> Result<Commit> {
+    fn prepare(&mut self, moment: Moment) -> Result<CheckpointCommit> {
         let sinks = self.sinks.iter_mut().map(|(name, sink)| Ok((name.clone(), sink.prepare(moment)?)));
-        let mut commit = Commit { sinks: sinks.collect::<Result<_>>()?, ..Commit::default() };
+        let mut commit = CheckpointCommit { sinks: sinks.collect::<Result<_>>()?, ..CheckpointCommit::default() };
         for materializer in self.materializers.values_mut() {
             commit.edits.extend(materializer.edits()?);
         }
         if self.is_durable && self.buffer.bytes > 0 {
             let buffer = self.take_buffer();
             let context = self.context.clone();
-            commit.writes = Some(Box::new(move |edits| buffer.commit(None, edits, &context).map(drop)));
+            commit.writes = Some(Box::new(move |edits| commit_for_job(buffer, edits, &context).map(drop)));
         }
         Ok(commit)
     }

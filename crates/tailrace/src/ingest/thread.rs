@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
-use tailrace_views::Views;
+use tailrace_views::{Commit, Views};
 
 use super::ingestion::ViewIngestion;
 use crate::runtime::Ingestion;
@@ -33,6 +33,7 @@ impl IngestionThread {
             return Ok(None);
         }
         let views = views.clone();
+        let feeds = source.as_ref().map_or(vec![], |(ingestion, _)| ingestion.lock().feeds());
         let stop = Arc::<AtomicBool>::default();
         let stopped = stop.clone();
         let thread = move || {
@@ -45,19 +46,22 @@ impl IngestionThread {
                     }
                     None => std::thread::park_timeout(CLOCK_TICK),
                 }
-                let Ok(mut committer) = views.committer(&stopped) else { return };
-                if let Some((ingestion, execution)) = &source {
-                    seen = execution.epoch();
-                    ingestion.lock().drain(&mut committer);
-                }
-                source.take_if(|(ingestion, _)| ingestion.lock().execution().is_none());
-                if reads_clock && ticked.elapsed() >= CLOCK_TICK {
-                    committer.tick();
-                    ticked = Instant::now();
-                }
-                if committer.commit().is_err() {
+                if feeds.iter().any(|feed| views.wait_for_room(*feed, &stopped).is_err()) {
                     return;
                 }
+                let mut commit = Commit::default();
+                if reads_clock && ticked.elapsed() >= CLOCK_TICK {
+                    commit.tick();
+                    ticked = Instant::now();
+                }
+                let mut locked = source.as_ref().map(|(ingestion, execution)| (ingestion.lock(), execution));
+                if let Some((ingestion, execution)) = &mut locked {
+                    seen = execution.epoch();
+                    ingestion.drain(&mut commit);
+                }
+                views.commit(commit);
+                let has_ended = locked.is_some_and(|(ingestion, _)| ingestion.execution().is_none());
+                source.take_if(|_| has_ended);
             }
         };
         let thread = std::thread::Builder::new().spawn(thread).map_err(|error| Error::io("start a thread", error))?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
@@ -14,12 +15,12 @@ use tailrace_views::{Subscription, codec};
 use crate::catalog::EntryStatus;
 use crate::catalog::succession::{is_outdated, renew};
 use crate::ingest::MaintainedView;
+use crate::recovery::diffs;
 use crate::runtime::TICK;
 use crate::runtime::context::StatementContext;
 use crate::runtime::coordinator::ChangeStream;
 use crate::runtime::job::Step;
 use crate::stack::with_large_stack;
-use crate::tables::diffs;
 
 /// Returns the columns of a plan's changelog: `op`, and then the plan's own.
 pub fn with_op(plan: &Plan) -> SchemaRef {
@@ -69,11 +70,11 @@ impl ChangeStream for Changelog {
         }
         let Some((sign, rows)) = (if has_rows { self.subscription.next(BATCH_ROWS)? } else { None }) else {
             let gone = Error::query("a table or view that the query reads has been dropped").coded("42P01");
-            return if self.read.iter().any(|status| status.dropped.load(Relaxed)) {
-                Err(gone)
-            } else {
-                Ok(Step::Idle)
-            };
+            // The commits before a `DROP` are delivered first.
+            let is_over = self.read.iter().any(|status| status.dropped.load(Relaxed))
+                && !self.context.runtime.views.is_behind(Some(self.view.arrangement.id))
+                && !self.subscription.wait(Duration::ZERO);
+            return if is_over { Err(gone) } else { Ok(Step::Idle) };
         };
         let mut wanted = self.subscription.arrangement.layout.positions();
         wanted.iter_mut().zip(&self.schema.fields()[1..]).for_each(|((_, ty), field)| *ty = field.data_type().clone());
@@ -100,12 +101,10 @@ impl Changelog {
             self.plan = renew(self.plan.clone(), &tables);
             (self.maintain)(&self.plan)
         })?;
-        let mut committer = self.context.runtime.views.committer(self.context.interrupt())?;
-        let given =
-            diffs::batches(&committer.delivered(&self.subscription)?, &self.view.arrangement.layout.positions())?;
-        let subscription =
-            committer.subscribe(&view.arrangement, diffs::changes(given, &view.arrangement.layout.order)?)?;
-        drop(committer);
+        let views = &self.context.runtime.views;
+        let given = diffs::batches(&views.delivered(&self.subscription)?, &self.view.arrangement.layout.positions())?;
+        let given = diffs::changes(given, &view.arrangement.layout.order)?;
+        let subscription = views.subscribe(&view.arrangement, given, self.context.interrupt())?;
         (self.subscription, self.view) = (subscription, view);
         Ok(())
     }

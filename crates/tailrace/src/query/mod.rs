@@ -4,5 +4,6 @@ pub mod cache;
 pub mod changelog;
 pub mod cursor;
 pub mod launcher;
+pub mod point;
 pub mod resolver;
 pub mod rows;

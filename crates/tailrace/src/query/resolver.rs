@@ -44,7 +44,7 @@ pub struct Resolver<'a> {
     /// The entries that the statement has named so far.
     pub used: Vec<Arc<Entry>>,
     /// Whether the statement has named a table that is not in the catalog, or has searched a table's files for columns.
-    pub has_looked_outside: bool,
+    has_looked_outside: bool,
     /// The front end's tables and functions, which [`Resolver::plan_result`] lets a query use.
     pub system: Option<&'a dyn SystemCatalog>,
     /// While a query's filters are not known yet, the partitioned sources whose search for columns has been put off.
@@ -91,6 +91,13 @@ impl<'a> Resolver<'a> {
         let second = planner.query(query, self);
         self.filters.clear();
         typed(second?)
+    }
+
+    /// Returns true if what has been planned depends on more than its text, its settings and the entries that it names.
+    pub fn is_for_one_run(&self) -> bool {
+        self.has_looked_outside
+            || self.context.settings.clock_use.is_recorded()
+            || self.system.is_some_and(|system| system.is_used())
     }
 
     fn path(&self, name: &str, path: &str) -> Result<Plan> {

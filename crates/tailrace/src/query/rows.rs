@@ -16,7 +16,7 @@ use super::launcher::Launcher;
 use crate::recovery::results_of;
 use crate::runtime::activity::QueryStatus;
 use crate::runtime::context::StatementContext;
-use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
+use crate::runtime::coordinator::{CheckpointCommit, CheckpointCoordinator};
 use crate::runtime::job::Step;
 
 /// What a statement has done.
@@ -141,7 +141,7 @@ impl Rows {
         };
         let mut coordinator = Box::new(CheckpointCoordinator::new(checkpoints, plans, durable.is_some(), context));
         let edits = durable.map_or(Ok(vec![]), |durable| durable.first_checkpoint_edits(false))?;
-        coordinator.begin(cursor.job(), Commit { edits, ..Commit::default() }, context)?;
+        coordinator.begin(cursor.job(), CheckpointCommit { edits, ..CheckpointCommit::default() }, context)?;
         Ok(Rows {
             schema: cursor.schema(),
             coordinator,
@@ -154,11 +154,13 @@ impl Rows {
 
     fn step(&mut self) -> Result<Step> {
         match (self.deferred.take(), &self.context) {
-            (Some(Step::Checkpoint(checkpoint)), _) => self.coordinator.commit(checkpoint, Commit::default())?,
+            (Some(Step::Checkpoint(checkpoint)), _) => {
+                self.coordinator.commit(checkpoint, CheckpointCommit::default())?
+            }
             (Some(_), Some(context)) => {
                 self.coordinator.wait()?;
                 if !self.cursor.is_stopped() {
-                    self.coordinator.finish(Commit::default(), context.completion_edits()?)?;
+                    self.coordinator.finish(CheckpointCommit::default(), context.completion_edits()?)?;
                     if let Some(run) = self.cursor.job() {
                         run.results.acknowledge();
                     }

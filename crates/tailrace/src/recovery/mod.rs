@@ -3,6 +3,8 @@
 //! Each table, stream, view and job has a number, and *owns* the values and collections whose names start with it.
 
 mod checkpoint;
+pub mod diffs;
+pub mod group_commit;
 mod identity;
 mod location;
 mod progress;
@@ -24,6 +26,7 @@ use tailrace_storage::{Collection, Edit, Store, Ticket};
 use tailrace_stream::{Durability, Manifest};
 
 pub use self::checkpoint::{CheckpointKind, CheckpointStore, results_of};
+use self::group_commit::GroupCommit;
 pub use self::progress::ScriptProgress;
 pub use self::record::{EntryRecord, JobRecord, StoredStatement, creation_in};
 pub use self::statement::DurableStatement;
@@ -32,6 +35,7 @@ use crate::access::Access;
 
 pub struct StateFolder {
     pub store: Arc<Store>,
+    pub group_commit: GroupCommit,
     /// Whether stored state that fits no operator of an edited query is dropped, and not refused.
     pub may_drop: bool,
     /// Whether the engine is embedded in a program, which gives it statements one by one. It is false for the command's
@@ -87,6 +91,7 @@ impl StateFolder {
         let state = StateFolder {
             unrestored: Mutex::new(unrestored.collect()),
             store,
+            group_commit: GroupCommit::default(),
             may_drop,
             is_embedded: false,
             clients,

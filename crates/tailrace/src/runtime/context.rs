@@ -1,12 +1,11 @@
 //! What one statement runs with: its settings, its rights, its memory budget and its record in the state folder.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tailrace_common::error::Printable;
 use tailrace_common::{Error, Result};
 use tailrace_connectors::Options;
@@ -14,10 +13,11 @@ use tailrace_exec::memory::{Budget, Meter};
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
 use tailrace_sql::{Parameters, Planner};
-use tailrace_storage::{Edit, Ticket};
+use tailrace_storage::Edit;
 
 use super::activity::{QueryGuard, QueryKind};
-use super::shared::{Runtime, TICK};
+use super::locks::{Lock, LockOwner};
+use super::shared::Runtime;
 use crate::access::Access;
 use crate::recovery::{DurableStatement, StateFolder};
 
@@ -59,7 +59,7 @@ impl StatementContext {
         settings.now_micros = SystemTime::now().duration_since(UNIX_EPOCH).ok().map(|since| since.as_micros() as i64);
         StatementContext {
             guard: runtime.activity.open(QueryKind::Query, None, sql, interrupt, on_warning).into(),
-            budget: runtime.memory.budget(&settings, runtime.workers.threads()),
+            budget: runtime.memory.budget(settings.memory_limit_bytes, runtime.workers.threads()),
             runtime: runtime.clone(),
             settings,
             access,
@@ -74,7 +74,7 @@ impl StatementContext {
     pub fn for_background(&self, kind: QueryKind, id: Option<u64>) -> StatementContext {
         let on_warning = self.on_background_warning.clone();
         let guard = self.runtime.activity.open(kind, id, &self.guard.query.sql, Arc::default(), on_warning.clone());
-        let budget = self.runtime.memory.budget(&self.settings, self.runtime.workers.threads());
+        let budget = self.runtime.memory.budget(self.settings.memory_limit_bytes, self.runtime.workers.threads());
         StatementContext { budget, notify: deduplicated(on_warning), guard: guard.into(), ..self.clone() }
     }
 
@@ -142,15 +142,15 @@ impl StatementContext {
         Meter::alone(&self.budget, "the rows that are being written".into(), "write fewer at a time")
     }
 
-    /// Keeps other writers out, so that what the statement reads stays the same until it commits.
-    pub fn lock_writes(&self) -> Result<MutexGuard<'_, ()>> {
-        loop {
-            match self.runtime.writes.try_lock_for(TICK) {
-                Some(guard) => return Ok(guard),
-                None if self.interrupt().load(Relaxed) => return Err(Error::interrupted()),
-                None => {}
-            }
-        }
+    /// Waits for a lock, for as long as the statement's settings allow.
+    pub fn lock(&self, owner: &LockOwner, lock: Lock) -> Result<()> {
+        owner.lock(lock, self.settings.lock_timeout, self.interrupt())
+    }
+
+    /// Keeps rows from being pushed to some streams until the result is dropped.
+    pub fn lock_streams(&self, streams: &BTreeSet<u64>) -> Result<LockOwner> {
+        let owner = LockOwner::new(&self.runtime.locks, false);
+        streams.iter().try_for_each(|stream| self.lock(&owner, Lock::on(*stream, true))).map(|()| owner)
     }
 
     /// Returns how many of a table's `current` columns the statement sees. See [`DurableStatement::width`].
@@ -166,17 +166,6 @@ impl StatementContext {
     /// Returns the edits that record the statement as finished. They must be committed together with its effect.
     pub fn completion_edits(&self) -> Result<Vec<Edit>> {
         self.durable.as_ref().map_or(Ok(vec![]), |durable| durable.completion_edits())
-    }
-
-    /// Appends one commit to the state folder's log, if there is a folder. The commit removes all that the `forgotten`
-    /// numbers own, makes `edits`, and records the statement as finished.
-    pub fn log(&self, forgotten: &[u64], edits: Vec<Edit>) -> Result<Option<Ticket>> {
-        self.state().map(|state| state.forget(forgotten, [edits, self.completion_edits()?].concat())).transpose()
-    }
-
-    /// Waits until a commit is on the disk.
-    pub fn sync(&self, ticket: Option<Ticket>) -> Result<()> {
-        self.state().zip(ticket).map_or(Ok(()), |(state, ticket)| state.store.sync(ticket))
     }
 }
 

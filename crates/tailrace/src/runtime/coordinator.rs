@@ -27,7 +27,7 @@ const EXPEDITED_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What is committed with a checkpoint.
 #[derive(Default)]
-pub struct Commit {
+pub struct CheckpointCommit {
     pub sinks: Vec<(String, Prepared)>,
     pub edits: Vec<Edit>,
     /// Commits rows to tables and streams, with the edits that it is given.
@@ -95,7 +95,12 @@ impl CheckpointCoordinator {
     }
 
     /// Commits the checkpoint that a statement starts from. `run` is `None` for a changelog.
-    pub fn begin(&mut self, run: Option<&RunningJob>, commit: Commit, context: &StatementContext) -> Result<()> {
+    pub fn begin(
+        &mut self,
+        run: Option<&RunningJob>,
+        commit: CheckpointCommit,
+        context: &StatementContext,
+    ) -> Result<()> {
         let Some(checkpoints) = &self.checkpoints else { return Ok(()) };
         checkpoints.lock().begin(run.map(|run| run.results.origin().clone()), &self.rejects, &context.notify)?;
         self.work(None, commit)()
@@ -186,7 +191,7 @@ impl CheckpointCoordinator {
         if self.is_stopping && self.checkpoints.is_some() { Moment::Stop } else { Moment::Checkpoint }
     }
 
-    pub fn commit(&mut self, checkpoint: Option<Box<Checkpoint>>, commit: Commit) -> Result<()> {
+    pub fn commit(&mut self, checkpoint: Option<Box<Checkpoint>>, commit: CheckpointCommit) -> Result<()> {
         let thread =
             std::thread::Builder::new().name("tailrace-checkpoint".into()).spawn(self.work(checkpoint, commit));
         (self.writing, self.is_expedited) = (Some(thread.map_err(|error| Error::io("start a thread", error))?), false);
@@ -201,7 +206,7 @@ impl CheckpointCoordinator {
     }
 
     /// Makes the last commit of a statement that has ended, and replaces its checkpoints with its completion record.
-    pub fn finish(&mut self, commit: Commit, completion_edits: Vec<Edit>) -> Result<()> {
+    pub fn finish(&mut self, commit: CheckpointCommit, completion_edits: Vec<Edit>) -> Result<()> {
         let Some(checkpoints) = &self.checkpoints else { return self.work(None, commit)() };
         if !commit.sinks.is_empty() || commit.writes.is_some() {
             checkpoints.lock().finish();
@@ -213,13 +218,13 @@ impl CheckpointCoordinator {
     fn work(
         &self,
         mut checkpoint: Option<Box<Checkpoint>>,
-        commit: Commit,
+        commit: CheckpointCommit,
     ) -> impl FnOnce() -> Result<()> + Send + use<> {
         let length = |path: &PathBuf| Some((path.clone(), path.metadata().ok().filter(|file| file.is_file())?.len()));
         let checkpoints = self.checkpoints.clone();
         let rejects = BTreeMap::from_iter(self.rejects.iter().filter_map(length));
         move || {
-            let Commit { sinks, mut edits, writes } = commit;
+            let CheckpointCommit { sinks, mut edits, writes } = commit;
             let mut checkpoints = checkpoints.as_ref().map(|checkpoints| checkpoints.lock());
             let parts = |(name, Prepared { saved, secure, commit })| ((name, saved), secure, commit);
             let (saved, secures, commits): (Vec<_>, Vec<_>, Vec<_>) = sinks.into_iter().map(parts).collect();

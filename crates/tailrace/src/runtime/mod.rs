@@ -5,6 +5,7 @@ pub mod background;
 pub mod context;
 pub mod coordinator;
 pub mod job;
+pub mod locks;
 mod shared;
 
-pub use self::shared::{Ingestion, Runtime, TICK};
+pub use self::shared::{Ingestion, PushedJob, Runtime, TICK};

@@ -9,23 +9,23 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tailrace_exec::memory::Memory;
 use tailrace_expr::user::Functions;
-use tailrace_views::{Committer, Views};
+use tailrace_views::{Commit, Views};
 
 use super::activity::Activity;
+use super::locks::Locks;
 use crate::cluster::workers::Workers;
 use crate::recovery::StateFolder;
 
 /// How often a wait checks whether the user has interrupted it.
-pub const TICK: Duration = Duration::from_millis(50);
+pub const TICK: Duration = Duration::from_millis(25);
 
 /// What running a statement needs. It holds no table, so the threads that a table owns may hold it.
 pub struct Runtime {
     pub workers: Arc<Workers>,
     pub views: Arc<Views>,
-    /// A statement holds this lock from when it reads what it will change until it has changed it.
-    pub writes: Mutex<()>,
-    /// The jobs that feed views.
-    pub ingestions: Mutex<Vec<Weak<Mutex<dyn Ingestion>>>>,
+    pub locks: Arc<Locks>,
+    /// The jobs that feed views from pushed streams alone, oldest first.
+    pub pushed_jobs: Mutex<Vec<Arc<PushedJob>>>,
     pub activity: Arc<Activity>,
     pub memory: Memory,
     /// The `rejects` files that this engine has opened.
@@ -34,17 +34,25 @@ pub struct Runtime {
     pub functions: Mutex<Functions>,
 }
 
-/// A job that feeds views, as a commit to tables and streams sees it.
+/// A job that feeds views from pushed streams alone, as a commit sees it.
+pub struct PushedJob {
+    pub ingestion: Weak<Mutex<dyn Ingestion>>,
+    /// The ids of the streams that it reads, and of the feeds that its results go to.
+    pub streams: Vec<u64>,
+    pub feeds: Vec<u64>,
+    /// The ids of the arrangements in which it looks rows up, and of the tables and feeds that those depend on.
+    pub lookups: Vec<u64>,
+    pub looked_up_inputs: Vec<u64>,
+}
+
+/// Takes the results of a job that feeds views. Whoever takes some must commit them before it unlocks this.
 pub trait Ingestion: Send {
-    /// Returns true if the job reads only streams that rows are pushed to.
-    fn is_pushed(&self) -> bool;
+    /// Adds the job's results to a commit. If it reads only pushed rows, this waits for all their results.
+    fn drain(&mut self, commit: &mut Commit);
 
-    /// Adds the job's results to the next commit. If it reads only pushed rows, this waits for all their results.
-    fn drain(&mut self, committer: &mut Committer);
-
-    /// Commits a checkpoint if the job looks rows up in one of `tables`, which are about to change. Pushed rows that
-    /// are replayed from the log after a crash then find the same matches as before.
-    fn save_before(&mut self, tables: &[u64], committer: &mut Committer);
+    /// Commits a checkpoint, because a table that the job looks rows up in is about to change. Pushed rows that are
+    /// replayed from the log after a crash then find the same matches as before.
+    fn save(&mut self, commit: &mut Commit);
 }
 
 impl Runtime {
@@ -55,8 +63,8 @@ impl Runtime {
         Runtime {
             views: Views::new(workers.count(), stopped, move |command| hosts.command(command)),
             workers,
-            writes: Mutex::default(),
-            ingestions: Mutex::default(),
+            locks: Arc::default(),
+            pushed_jobs: Mutex::default(),
             activity: Arc::default(),
             memory: Memory::default(),
             rejects_files: Mutex::default(),

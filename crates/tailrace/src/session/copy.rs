@@ -11,6 +11,7 @@ use super::state::SessionState;
 use crate::dml::insert::plan_copy;
 use crate::dml::upload::{NAME, Upload};
 use crate::dml::write::write;
+use crate::query::launcher::Launcher;
 use crate::query::resolver::Namespace;
 use crate::runtime::context::StatementContext;
 use crate::stack::with_large_stack;
@@ -24,7 +25,8 @@ pub fn load(
     context: &StatementContext,
 ) -> Result<u64> {
     let (rows, target) = plan_copy(session.entry(table)?, columns, rows, context)?;
-    write(vec![rows], vec![target], session.launcher(context), &session.transaction)
+    let transaction = session.transaction();
+    write(vec![rows], vec![target], Launcher::within(context, session.within(&transaction)), &transaction)
 }
 
 /// Runs [`load`] as a statement of its own. `rows` returns the names of the columns, and the plan of the rows.

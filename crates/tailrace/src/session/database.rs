@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tailrace_common::{Error, Result};
 use tailrace_plan::node::Plan;
 use tailrace_plan::source::Notify;
 
-use crate::catalog::{Body, Catalog, Entry, SessionId};
+use crate::catalog::{Body, Entry, SessionId, SharedCatalog};
 use crate::query::cache::QueryCache;
 use crate::recovery::{EntryRecord, StateFolder};
 use crate::runtime::Runtime;
@@ -15,7 +14,7 @@ use crate::runtime::background::BackgroundJobs;
 
 /// An engine's catalog and background jobs, and the runtime under them.
 pub struct Database {
-    pub catalog: Mutex<Catalog>,
+    pub catalog: SharedCatalog,
     pub cache: QueryCache,
     pub jobs: BackgroundJobs,
     /// Receives the warnings of jobs and views, which outlast the session that began them.
@@ -26,7 +25,7 @@ pub struct Database {
 impl Database {
     pub fn new(runtime: Runtime) -> Database {
         Database {
-            catalog: Mutex::default(),
+            catalog: SharedCatalog::default(),
             cache: QueryCache::default(),
             jobs: BackgroundJobs::default(),
             on_warning: Arc::new(|warning| eprintln!("warning: {warning}")),
@@ -47,7 +46,7 @@ impl Database {
         if !catalog.entries().is_empty() || self.runtime.state.set(state.into()).is_err() {
             return Err(Error::query("only a new engine can be given a state folder"));
         }
-        catalog.is_stored = true;
+        catalog.set_stored();
         Ok(())
     }
 
@@ -64,7 +63,7 @@ impl Database {
         displaced.extend(catalog.conflicts(Some(session), name, Some(true))?.unwrap_or_default());
         let replaced = catalog.amend(&displaced, vec![entry.into()]);
         drop((catalog, displaced, replaced));
-        self.cache.release_dropped();
+        self.cache.release_outdated();
         Ok(())
     }
 
@@ -75,7 +74,7 @@ impl Database {
         let dropped = catalog.amend(&temporaries, vec![]);
         drop(catalog);
         if !dropped.is_empty() {
-            self.cache.release_dropped();
+            self.cache.release_outdated();
         }
     }
 
@@ -83,8 +82,8 @@ impl Database {
     pub fn close(&self) {
         self.jobs.stop_all();
         self.cache.release_all();
-        let catalog = std::mem::take(&mut *self.catalog.lock());
-        drop(catalog);
+        let entries = self.catalog.lock().clear();
+        drop(entries);
     }
 }
 

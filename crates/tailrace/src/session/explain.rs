@@ -10,12 +10,14 @@ use tailrace_stream::Topology;
 use super::state::SessionState;
 use crate::dml::insert::plan_outputs;
 use crate::dml::write::write;
+use crate::query::launcher::Launcher;
 use crate::query::resolver::Resolver;
 
 /// Returns the lines of a statement's plan, and runs nothing.
 pub fn explain(session: &SessionState, statement: &Statement, tables: &mut Resolver) -> Result<Vec<String>> {
     let context = tables.context;
-    let launcher = session.launcher(context).explaining();
+    let transaction = session.transaction();
+    let launcher = Launcher::within(context, session.within(&transaction)).explaining();
     match statement {
         Statement::Select(query) => launcher.explain(vec![tables.plan_result(query)?]),
         Statement::Subscribe(query) => {
@@ -40,13 +42,14 @@ pub fn analyse(session: &SessionState, statement: &Statement, tables: &mut Resol
         return Err(Error::query("EXPLAIN ANALYZE needs a query that ends")
             .hint("add a LIMIT; or start the query, and read its plan in system.queries"));
     }
+    let transaction = session.transaction();
+    let mut launcher = Launcher::within(context, session.within(&transaction));
     if targets.is_empty() {
-        let mut launcher = session.launcher(context);
         let bound = launcher.bind(plans)?;
         launcher.start(&bound, None)?.drain(|_, _| Ok(()))?;
     } else {
         session.admit(matches!(statement, Statement::Insert(_)))?;
-        write(plans, targets, session.launcher(context), &session.transaction)?;
+        write(plans, targets, launcher, &transaction)?;
     }
     let query = &context.guard.query;
     let threads = counted(context.runtime.workers.count() as u64, "thread");

@@ -1,5 +1,6 @@
 //! Sessions, and the way of a statement from a script to the layer that runs it.
 
+pub mod control;
 pub mod copy;
 pub mod database;
 mod explain;

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 use tailrace_common::text::of_scalar;
 use tailrace_expr::ScalarValue;
 use tailrace_plan::job::PlanLine;
+use tailrace_views::Arrangement;
 
 use super::database::Database;
 use crate::catalog::Entry;
@@ -101,13 +102,12 @@ pub fn overview(database: &Database) -> Overview {
         Some((entry.name.clone(), Vec::from_iter(entry.arrangement()?.parts().map(|part| part.id))))
     };
     let read = Vec::from_iter(entries.iter().filter_map(parts));
-    let snapshot = views.snapshot();
-    let arrangements = views.arrangements().into_iter().map(|arrangement| Arranged {
+    let arrangements = arrangements(database).into_iter().map(|arrangement| Arranged {
         id: arrangement.id,
         name: arrangement.name.clone(),
         key: arrangement.key_names(),
-        rows: snapshot.rows(arrangement.id).unwrap_or(0),
-        bytes: snapshot.size_bytes(arrangement.id).unwrap_or(0),
+        rows: views.rows(arrangement.id).unwrap_or(0),
+        bytes: views.measure(arrangement.id).unwrap_or(0),
         readers: read
             .iter()
             .filter(|(name, parts)| *name != arrangement.name && parts.contains(&arrangement.id))
@@ -119,6 +119,16 @@ pub fn overview(database: &Database) -> Overview {
         arrangements: arrangements.collect(),
         nodes: nodes(database),
     }
+}
+
+/// Returns every arrangement, once it has the latest commits or a moment has passed.
+pub fn arrangements(database: &Database) -> Vec<Arc<Arrangement>> {
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let (views, began) = (&database.runtime.views, Instant::now());
+    while views.is_behind(None) && began.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    views.arrangements()
 }
 
 /// Returns the status of this process, and of its followers.

@@ -200,14 +200,13 @@ impl<'a> Restorer<'a> {
         };
         let owner = state.owner(Some(record.number));
         let tables = &mut Resolver::new(self, &context);
-        let mut entry = build(&record.name, &what, Some(&owner), &self.database.catalog, tables)?.0;
+        let mut entry = build(&record.name, &what, Some(&owner), None, tables)?.0;
         for addition in &record.additions {
             let (Statement::AddColumn { column, .. }, context) = self.reread(addition, record, state)? else {
                 return Err(mismatch());
             };
-            let (wider, value) = widened(&entry, &column, &context)?;
-            wider.table()?.0.succeed(value);
-            entry = wider;
+            entry = widened(&entry, &column, &context)?;
+            entry.table()?.0.succeed();
         }
         if let Body::Table(table, _) = &entry.body {
             table.restore(&context)?;

@@ -9,7 +9,7 @@ use arrow::datatypes::DataType;
 use tailrace_common::error::counted;
 use tailrace_common::{Error, Result};
 use tailrace_plan::source::Notify;
-use tailrace_sql::{Located, Parameter, Parameters, Statement, SystemCatalog};
+use tailrace_sql::{Located, Parameter, Parameters, Statement, SystemCatalog, TransactionControl};
 
 use super::parsed::Parsed;
 use super::state::SessionState;
@@ -80,7 +80,7 @@ impl Script {
             with_large_stack(|| ScriptProgress::new(state, path, &self.text, &statements, &self.notify))?;
         for ((located, stored_id), id) in self.statements.iter_mut().zip(ids) {
             *stored_id = Some(id).filter(|_| match &located.statement {
-                Statement::Set(..) | Statement::Begin(_) | Statement::Commit | Statement::Rollback => false,
+                Statement::Set(..) | Statement::Transaction(_) => false,
                 // A program that replaces a table means to lose its rows.
                 Statement::Create { replace: Some(true), what, .. } if state.is_embedded => !what.has_rows(),
                 _ => true,
@@ -119,6 +119,7 @@ impl Script {
     fn skip_done(&mut self) -> Result<()> {
         let mut skipped = 0;
         while let (Some(progress), Some((located, Some(id)))) = (&self.progress, self.statements.front())
+            && !matches!(&located.statement, Statement::Create { name, .. } if self.session.overlay().has_changed(name))
             && progress.has_done(id, &located.statement, self.session.detaches)?
         {
             skipped += u64::from(!matches!(located.statement, Statement::Create { .. }));
@@ -164,7 +165,8 @@ impl Script {
             &session.settings.lock(),
             !matches!(*session.access, Access::Operator),
         );
-        let is_in_transaction = session.transaction.lock().is_some() && !matches!(located.statement, Statement::Commit);
+        let commits = matches!(located.statement, Statement::Transaction(TransactionControl::Commit));
+        let is_in_transaction = session.open_transaction().is_some() && !commits;
         match &self.progress {
             Some(progress) => durable.within(progress, ids, is_in_transaction).map(Some),
             None => Ok(Some(durable)),
@@ -188,6 +190,10 @@ impl Script {
         let was_recorded = context.durable.as_ref().is_some_and(|durable| durable.is_recorded());
         // Statements that differ only in a secret have the same text, so that cannot be their key.
         let cache_key = (!located.has_secret).then(|| self.text.text(located));
+        let changes_catalog = match &located.statement {
+            Statement::Transaction(_) => self.session.open_transaction().is_some_and(|open| open.changes_catalog()),
+            statement => matches!(statement, Statement::Create { .. } | Statement::Drop { .. }),
+        };
         let outcome = with_large_stack(|| {
             let legacy = context.settings.is_legacy().then(|| self.text.legacy_statement(located)).transpose()?;
             statement::run(&self.session, legacy.as_ref().unwrap_or(&located.statement), cache_key, system, &context)
@@ -195,8 +201,8 @@ impl Script {
         if let Some(durable) = &context.durable {
             durable.conclude(was_recorded);
         }
-        if matches!(located.statement, Statement::Create { .. } | Statement::Drop { .. }) {
-            self.session.database.cache.release_dropped();
+        if changes_catalog {
+            self.session.database.cache.release_outdated();
             self.session.database.state().map_or(Ok(()), |state| state.purge_secrets())?;
         }
         Ok(outcome)

@@ -10,27 +10,28 @@ use tailrace_common::{Error, Result};
 use tailrace_plan::node::Plan;
 use tailrace_plan::settings::Settings;
 use tailrace_plan::source::Notify;
-use tailrace_sql::Statement;
+use tailrace_sql::{AccessMode, Statement};
 
 use super::database::Database;
 use super::restore::Restorer;
 use super::system;
 use crate::access::Access;
-use crate::catalog::{Entry, SessionId};
+use crate::catalog::{Catalog, Entry, Overlay, SessionId};
 use crate::cluster::workers::Workers;
-use crate::query::launcher::Launcher;
+use crate::query::launcher::Within;
 use crate::query::resolver::Namespace;
 use crate::recovery::used_names;
 use crate::runtime::Runtime;
 use crate::runtime::context::{Caller, StatementContext, deduplicated};
 use crate::tables::memory;
-use crate::tables::transaction::Transaction;
+use crate::transaction::{Scope, Transaction};
 
 /// A session's settings, transaction and rights.
 pub struct SessionState {
     pub id: SessionId,
     pub settings: Mutex<Settings>,
-    pub transaction: Mutex<Option<Transaction>>,
+    /// The transaction that `BEGIN` has opened, if any.
+    pub block: Mutex<Option<Arc<Transaction>>>,
     stdin: Mutex<Option<Plan>>,
     /// The flag that stops the statements which the session begins from now on.
     pub interrupt: Mutex<Arc<AtomicBool>>,
@@ -52,7 +53,7 @@ impl SessionState {
         SessionState {
             id: SessionId::unique(),
             settings: settings.into(),
-            transaction: Mutex::default(),
+            block: Mutex::default(),
             stdin: Mutex::default(),
             interrupt: Mutex::default(),
             on_warning: database.on_warning.clone().into(),
@@ -84,9 +85,47 @@ impl SessionState {
         StatementContext::new(&self.database.runtime, sql, caller, notify.clone())
     }
 
-    /// Returns a launcher whose queries see the session's uncommitted writes.
-    pub fn launcher<'a>(&self, context: &'a StatementContext) -> Launcher<'a> {
-        Launcher::in_transaction(context, &self.transaction, &self.database.catalog)
+    /// Returns the open transaction, if there is one.
+    pub fn open_transaction(&self) -> Option<Arc<Transaction>> {
+        self.block.lock().clone()
+    }
+
+    /// Returns the transaction for a statement: the open one, or else one of its own.
+    pub fn transaction(&self) -> Arc<Transaction> {
+        self.open_transaction().unwrap_or_else(|| Transaction::new(&self.database.runtime, Scope::Statement).into())
+    }
+
+    pub fn within<'a>(&'a self, transaction: &'a Transaction) -> Within<'a> {
+        Within { transaction, catalog: &self.database.catalog, session: self.id }
+    }
+
+    /// Returns the open transaction's changes to the catalog.
+    pub fn overlay(&self) -> Overlay {
+        self.open_transaction().map(|transaction| transaction.overlay()).unwrap_or_default()
+    }
+
+    /// Locks the catalog as the session sees it.
+    pub fn catalog(&self) -> Catalog<'_> {
+        self.database.catalog.with(self.overlay())
+    }
+
+    /// Returns the entries that the session can name, in the order of their names.
+    pub fn catalog_entries(&self) -> Vec<Arc<Entry>> {
+        self.catalog().visible_to(Some(self.id))
+    }
+
+    /// Changes a setting. The operator's `memory_limit` is that of the whole engine.
+    pub fn set(&self, name: &str, value: &str, notify: &Notify) -> Result<()> {
+        let mut settings = self.settings.lock();
+        let warning = settings.set(name, value)?;
+        if name.eq_ignore_ascii_case("memory_limit") && matches!(*self.access, Access::Operator) {
+            self.database.runtime.memory.set_limit(settings.memory_limit_bytes);
+        }
+        drop(settings);
+        if let Some(warning) = warning {
+            notify(warning);
+        }
+        Ok(())
     }
 
     /// Returns what restores entries from the state folder on the session's behalf.
@@ -102,12 +141,12 @@ impl SessionState {
 
     /// Returns true if the session has a temporary entry of this name.
     pub fn has_temporary(&self, name: &str) -> bool {
-        self.database.catalog.lock().find(Some(self.id), name).is_some()
+        self.catalog().find(Some(self.id), name).is_some()
     }
 
     /// Returns the name of a temporary entry that a statement uses, if it uses any.
     pub fn temporary_in(&self, statement: &Statement) -> Option<String> {
-        if self.database.catalog.lock().owned_by(Some(self.id)).is_empty() {
+        if self.catalog().owned_by(Some(self.id)).is_empty() {
             return None;
         }
         used_names(statement).into_iter().find(|name| self.has_temporary(name))
@@ -115,13 +154,13 @@ impl SessionState {
 
     /// Fails if the open transaction has failed, or is read-only and the statement `writes`.
     pub fn admit(&self, writes: bool) -> Result<()> {
-        match &*self.transaction.lock() {
-            Some(transaction) if transaction.has_failed => {
+        match self.open_transaction() {
+            Some(transaction) if transaction.has_failed() => {
                 Err(Error::query("the transaction has failed, so nothing runs until it ends")
                     .hint("write ROLLBACK")
                     .coded("25P02"))
             }
-            Some(transaction) if transaction.is_read_only && writes => {
+            Some(transaction) if writes && transaction.modes().access == Some(AccessMode::ReadOnly) => {
                 Err(Error::query("the transaction is READ ONLY").hint("end it, or begin it without").coded("25006"))
             }
             _ => Ok(()),
@@ -130,16 +169,16 @@ impl SessionState {
 
     /// Rolls back the open transaction, if there is one.
     pub fn abandon(&self) {
-        let transaction = self.transaction.lock().take();
-        if !self.detaches && transaction.as_ref().is_some_and(Transaction::has_writes) {
+        let transaction = self.block.lock().take();
+        if !self.detaches && transaction.is_some_and(|transaction| transaction.has_work()) {
             self.notifier()("a transaction was never committed, so its writes are undone".into());
         }
     }
 
     /// Marks the open transaction, if there is one, as failed.
     pub fn fail(&self) {
-        if let Some(transaction) = &mut *self.transaction.lock() {
-            *transaction = Transaction::failed();
+        if let Some(transaction) = self.open_transaction() {
+            transaction.fail();
         }
     }
 }
@@ -150,10 +189,11 @@ impl Namespace for SessionState {
     }
 
     fn entry(&self, name: &str) -> Result<Arc<Entry>> {
-        if !self.has_temporary(name) {
-            self.restorer().restore(name)?;
+        if let Some(entry) = self.catalog().lookup(Some(self.id), name) {
+            return Ok(entry);
         }
-        self.database.catalog.lock().get(Some(self.id), name)
+        self.restorer().restore(name)?;
+        self.catalog().get(Some(self.id), name)
     }
 
     fn restore_with_dependents(&self, name: &str) {

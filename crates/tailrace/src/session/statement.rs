@@ -5,15 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use tailrace_common::{Error, Result, types};
 use tailrace_plan::node::Plan;
-use tailrace_sql::{AccessMode, Creation, Statement, SystemCatalog};
+use tailrace_sql::{Creation, Statement, SystemCatalog};
 
 use super::copy::load;
 use super::explain::{analyse, explain};
 use super::state::SessionState;
-use super::system;
+use super::{control, system};
 use crate::ddl::CatalogEditor;
 use crate::dml::insert::plan_outputs;
-use crate::dml::update::{plan_update, update};
+use crate::dml::update::Update;
 use crate::dml::write::{start_job, write};
 use crate::query::changelog::with_op;
 use crate::query::launcher::Launcher;
@@ -52,28 +52,39 @@ pub fn run(
     system: Option<&dyn SystemCatalog>,
     context: &StatementContext,
 ) -> Result<Outcome> {
-    if !matches!(statement, Statement::Commit | Statement::Rollback) {
-        session.admit(statement.is_change())?;
+    if let Statement::Transaction(control) = statement {
+        return control::run(session, control, context).map(Outcome::done);
     }
+    session.admit(statement.is_change())?;
     let tables = &mut resolver(session, statement, system, context);
-    let editor = CatalogEditor {
-        catalog: &session.database.catalog,
-        names: session,
-        transaction: &session.transaction,
-        context,
-    };
+    let (cache, transaction) = (&session.database.cache, &session.transaction());
+    let launcher = || Launcher::within(context, session.within(transaction));
     let known = |batch| Ok(Outcome::Rows(Rows::known(batch)));
+    let update = |command, update: Update, tables: &mut Resolver| {
+        let point = cache_key.and_then(|sql| cache.point((statement, sql), tables, |tables| update.plan(tables)));
+        let point = point.as_ref().map(|(point, values)| (&**point, &values[..]));
+        let rows = update.run(point, tables, launcher(), transaction)?;
+        transaction.end_statement(None, context).map(|()| Outcome::written(command, rows))
+    };
     match statement {
         Statement::Select(query) => {
+            let launcher = launcher();
+            if let Some(sql) = cache_key
+                && let Some((point, values)) = cache.point((statement, sql), tables, |tables| tables.plan_result(query))
+                && let Some(rows) = point.run(&values, &launcher)?
+            {
+                context.runtime.activity.rows_out.fetch_add(rows.iter().len() as u64, Relaxed);
+                return known(point.batch(&rows)?);
+            }
             let plan = match cache_key {
-                Some(sql) => session.database.cache.plan(sql, query, tables)?,
+                Some(sql) => cache.plan(sql, query, tables)?,
                 None => tables.plan_result(query)?,
             };
-            Rows::start(plan, false, session.launcher(context).for_client(&tables.used)).map(Outcome::Rows)
+            Rows::start(plan, false, launcher.for_client(&tables.used)).map(Outcome::Rows)
         }
         Statement::Subscribe(query) => {
             let plan = typed(context.planner().view(query, tables)?)?;
-            Rows::start(plan, true, session.launcher(context).for_client(&tables.used)).map(Outcome::Rows)
+            Rows::start(plan, true, launcher().for_client(&tables.used)).map(Outcome::Rows)
         }
         Statement::Insert(_) | Statement::CopyTo(..) => {
             if let Some(durable) = context.durable.as_ref().filter(|_| session.temporary_in(statement).is_some()) {
@@ -84,7 +95,7 @@ pub fn run(
                 return start_job(plans, targets, &session.database.jobs, context).map(Outcome::Rows);
             }
             let command = if matches!(statement, Statement::Insert(_)) { "INSERT" } else { "COPY" };
-            Ok(Outcome::written(command, write(plans, targets, session.launcher(context), &session.transaction)?))
+            Ok(Outcome::written(command, write(plans, targets, launcher(), transaction)?))
         }
         Statement::CopyFrom { table, columns, options } => {
             let declared = session.entry(table)?.written(context)?;
@@ -98,21 +109,12 @@ pub fn run(
             Ok(Outcome::written("COPY", load(session, table, columns, Plan::scan(file.into()), context)?))
         }
         Statement::Update { table, columns, query } => {
-            let rows = update(table, Some(columns), query, tables, session.launcher(context), &session.transaction)?;
-            Ok(Outcome::written("UPDATE", rows))
+            update("UPDATE", Update { table, set: Some(columns), query }, tables)
         }
-        Statement::Delete { table, query } => {
-            let rows = update(table, None, query, tables, session.launcher(context), &session.transaction)?;
-            Ok(Outcome::written("DELETE", rows))
+        Statement::Delete { table, query } => update("DELETE", Update { table, set: None, query }, tables),
+        Statement::Create { .. } | Statement::Drop { .. } | Statement::AddColumn { .. } => {
+            change_catalog(session, statement, context)
         }
-        Statement::Create { name, replace, is_temporary, what } => {
-            match editor.is_temporary(name, *is_temporary, what, session.temporary_in(statement))? {
-                true => editor.create_temporary(name, *replace, what),
-                false => editor.create(name, *replace, what),
-            }
-        }
-        Statement::Drop { object, names, if_exists, cascade } => editor.drop_all(*object, names, *if_exists, *cascade),
-        Statement::AddColumn { table, column, if_not_exists } => editor.add_column(table, column, *if_not_exists),
         Statement::Describe(query) => {
             let columns = context.planner().query(query, tables)?.columns;
             let rows = columns.into_iter().map(|column| [column.name, types::name(&column.ty)]);
@@ -125,38 +127,45 @@ pub fn run(
         }
         Statement::Show(what) => {
             session.restorer().restore_all();
-            known(system::show(what, &session.database, session.id)?)
+            known(system::show(what, &session.database, session.catalog_entries())?)
         }
-        Statement::Set(name, value) => {
-            let warning = session.settings.lock().set(name, value)?;
-            if let Some(warning) = warning {
-                (context.notify)(warning);
-            }
-            Ok(Outcome::done("SET"))
-        }
-        Statement::Begin(mode) => {
-            if session.transaction.lock().is_some() {
-                (context.notify)("a transaction is open already".into());
-            }
-            session.transaction.lock().get_or_insert_default().is_read_only |= *mode == Some(AccessMode::ReadOnly);
-            Ok(Outcome::done("BEGIN"))
-        }
-        Statement::Commit | Statement::Rollback => {
-            let commits = matches!(statement, Statement::Commit);
-            let ended = session.transaction.lock().take();
-            match ended {
-                Some(transaction) if commits && !transaction.has_failed => {
-                    transaction.commit(context).map(|()| Outcome::done("COMMIT"))
-                }
-                None if commits => Ok(Outcome::done("COMMIT")),
-                _ => Ok(Outcome::done("ROLLBACK")),
-            }
-        }
+        Statement::Set(name, value) => session.set(name, value, &context.notify).map(|()| Outcome::done("SET")),
+        Statement::Transaction(_) => Err(Error::internal("a transaction's control runs within it")),
         Statement::StopJob(id) => stop(session, *id, context).map(|()| Outcome::done("STOP JOB")),
         Statement::Command(command) => {
             Err(Error::unsupported(command.words()).hint("only the server's PostgreSQL clients can use it"))
         }
     }
+}
+
+/// Runs a `CREATE`, an `ALTER` or a `DROP`. Outside a transaction it runs again if another session has changed the same
+/// entries meanwhile.
+fn change_catalog(session: &SessionState, statement: &Statement, context: &StatementContext) -> Result<Outcome> {
+    const MOST_ATTEMPTS: usize = 20;
+    let attempt = || {
+        let transaction = session.transaction();
+        let editor = CatalogEditor { names: session, within: session.within(&transaction), context };
+        let outcome = match statement {
+            Statement::Create { name, replace, is_temporary, what } => {
+                match editor.is_temporary(name, *is_temporary, what, session.temporary_in(statement))? {
+                    true => editor.create_temporary(name, *replace, what),
+                    false => editor.create(name, *replace, what),
+                }
+            }
+            Statement::Drop { object, names, if_exists, cascade } => {
+                editor.drop_all(*object, names, *if_exists, *cascade)
+            }
+            Statement::AddColumn { table, column, if_not_exists } => editor.add_column(table, column, *if_not_exists),
+            _ => Err(Error::internal("the statement does not change the catalog")),
+        }?;
+        if transaction.has_work() {
+            transaction.end_statement(Some(&session.database.catalog), context)?;
+        }
+        Ok(outcome)
+    };
+    let attempts = if session.open_transaction().is_some() { 1 } else { MOST_ATTEMPTS };
+    let is_settled = |outcome: &Result<Outcome>| !outcome.as_ref().is_err_and(|error| error.sqlstate() == "40001");
+    (1..attempts).map(|_| attempt()).find(is_settled).unwrap_or_else(attempt)
 }
 
 /// Plans one statement, and runs nothing.
@@ -177,9 +186,9 @@ pub fn describe(
             Some(if is_changelog { with_op(&plan) } else { Schema::new(plan.fields()).into() })
         }
         Statement::Update { table, columns, query } => {
-            plan_update(table, Some(columns), query, tables).map(|_| None)?
+            Update { table, set: Some(columns), query }.plan(tables).map(|_| None)?
         }
-        Statement::Delete { table, query } => plan_update(table, None, query, tables).map(|_| None)?,
+        Statement::Delete { table, query } => Update { table, set: None, query }.plan(tables).map(|_| None)?,
         Statement::Create { what, .. } if has_parameters => match &**what {
             Creation::Snapshot(_, query) | Creation::View(_, query) | Creation::MaterializedView(_, query, _) => {
                 tables.plan_result(query).map(|_| None)?
@@ -230,5 +239,5 @@ fn stop(session: &SessionState, id: u64, context: &StatementContext) -> Result<(
             }
         }
     }
-    context.sync(context.log(&stored, vec![])?)
+    context.state().map_or(Ok(()), |state| state.store.sync(state.forget(&stored, context.completion_edits()?)?))
 }

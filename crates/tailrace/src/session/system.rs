@@ -11,7 +11,7 @@ use tailrace_plan::source::{Partition, ScanRequest, Source, Table};
 
 use super::database::Database;
 use super::monitor;
-use crate::catalog::{Body, Entry, Kind, SYSTEM_TABLES, SessionId};
+use crate::catalog::{Body, Entry, Kind, SYSTEM_TABLES};
 
 fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
     Arc::new(rows.iter().map(value).collect::<StringArray>())
@@ -56,9 +56,8 @@ impl Source for SystemSource {
     }
 }
 
-/// Returns the result of a `SHOW`, which lists the temporary entries of `session` too.
-pub fn show(what: &str, database: &Database, session: SessionId) -> Result<RecordBatch> {
-    let entries = database.catalog.lock().visible_to(Some(session));
+/// Returns the result of a `SHOW` in a session that sees these `entries`.
+pub fn show(what: &str, database: &Database, entries: Vec<Arc<Entry>>) -> Result<RecordBatch> {
     let listed = |kinds: &[Kind]| {
         let row = |entry: &Arc<Entry>| {
             Some([entry.name.clone(), entry.kind().filter(|kind| kinds.contains(kind))?.words().into()])
@@ -82,14 +81,13 @@ pub fn show(what: &str, database: &Database, session: SessionId) -> Result<Recor
 }
 
 fn arrangements(database: &Database) -> Result<RecordBatch> {
-    let all = database.runtime.views.arrangements();
-    let snapshot = database.runtime.views.snapshot();
+    let (views, all) = (&database.runtime.views, monitor::arrangements(database));
     batch([
         ("id", number(&all, |arrangement| Some(arrangement.id))),
         ("name", text(&all, |arrangement| Some(arrangement.name.clone()))),
         ("key", text(&all, |arrangement| Some(arrangement.key_names()))),
-        ("rows", number(&all, |arrangement| snapshot.rows(arrangement.id))),
-        ("bytes", number(&all, |arrangement| snapshot.size_bytes(arrangement.id))),
+        ("rows", number(&all, |arrangement| views.rows(arrangement.id))),
+        ("bytes", number(&all, |arrangement| views.measure(arrangement.id))),
         ("readers", number(&all, |arrangement| Some(Arc::strong_count(arrangement) as u64 - 1))),
     ])
 }

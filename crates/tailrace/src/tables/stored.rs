@@ -1,6 +1,6 @@
 //! A stored table or a materialized view as a source. A plan names it, and a job reads a snapshot of it.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Fields};
@@ -14,7 +14,7 @@ use tailrace_views::{Arrangement, ArrangementSnapshot, Bytes, Scan, Views, codec
 const BYTES_PER_ROW: u64 = 32;
 const MORSEL_ROWS: usize = 1 << 14;
 /// The most rows that are read without a job.
-const MOST_ROWS_WITHOUT_JOB: usize = 1024;
+pub const MOST_ROWS_WITHOUT_JOB: usize = 1024;
 
 /// The source that a plan has for a stored table. It does not keep the table alive: the catalog's entry does that.
 struct StoredSource {
@@ -27,9 +27,13 @@ pub fn table(name: &str, fields: &Fields, arrangement: &Arrangement, views: &Arc
     Table::new(name, fields.clone(), Arc::new(StoredSource { relation, views: Arc::downgrade(views) }))
 }
 
+pub fn no_snapshot() -> Error {
+    Error::internal("a stored table is read without a snapshot")
+}
+
 impl Source for StoredSource {
     fn open(&self, _: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
-        Err(Error::internal("a stored table is read without a snapshot"))
+        Err(no_snapshot())
     }
 
     fn stored(&self) -> Option<u64> {
@@ -48,7 +52,7 @@ impl Source for StoredSource {
     }
 
     fn size_bytes(&self) -> Option<u64> {
-        Some(self.views.upgrade()?.snapshot().rows(self.stored()?)?.saturating_mul(BYTES_PER_ROW))
+        Some(self.views.upgrade()?.rows(self.stored()?)?.saturating_mul(BYTES_PER_ROW))
     }
 }
 
@@ -57,29 +61,31 @@ impl Source for StoredSource {
 #[derive(Clone)]
 pub struct SnapshotSource {
     pub name: String,
-    pub snapshot: ArrangementSnapshot,
+    /// The rows. A statement takes one snapshot of all that it reads, once it has chosen its indexes.
+    pub snapshot: Arc<OnceLock<ArrangementSnapshot>>,
     pub keys: Option<Arc<[Row]>>,
     /// An estimate of the number of rows.
     pub count: u64,
 }
 
 impl SnapshotSource {
-    fn reader(&self, columns: &[usize], morsel_rows: usize) -> SnapshotReader {
-        let positions = self.snapshot.layout.positions();
+    fn reader(&self, columns: &[usize], morsel_rows: usize) -> Result<SnapshotReader> {
+        let snapshot = self.snapshot.get().ok_or_else(no_snapshot)?.clone();
+        let positions = snapshot.layout.positions();
         let wanted = columns.iter().map(|column| positions[*column].clone()).collect();
-        let scan = self.keys.is_none().then(|| self.snapshot.scan());
-        SnapshotReader { rows: self.clone(), wanted, morsel_rows, scan, next_key: 0, morsels: 0 }
+        let scan = self.keys.is_none().then(|| snapshot.scan());
+        Ok(SnapshotReader { rows: self.clone(), snapshot, wanted, morsel_rows, scan, next_key: 0, morsels: 0 })
     }
 }
 
 impl Source for SnapshotSource {
     fn open(&self, request: &ScanRequest) -> Result<Vec<Box<dyn Partition>>> {
-        Ok(vec![Box::new(self.reader(&request.columns, request.morsel_rows.min(MORSEL_ROWS)))])
+        Ok(vec![Box::new(self.reader(&request.columns, request.morsel_rows.min(MORSEL_ROWS))?)])
     }
 
     fn small_contents(&self, columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
         let mut reader =
-            (self.count <= MOST_ROWS_WITHOUT_JOB as u64).then(|| self.reader(columns, MOST_ROWS_WITHOUT_JOB))?;
+            (self.count <= MOST_ROWS_WITHOUT_JOB as u64).then(|| self.reader(columns, MOST_ROWS_WITHOUT_JOB))?.ok()?;
         let rows = Some(reader.take()).filter(|_| reader.take().iter().len() == 0)?;
         Some((codec::decode(rows.iter(), &reader.wanted).ok()?, rows.iter().len()))
     }
@@ -91,6 +97,7 @@ impl Source for SnapshotSource {
 
 struct SnapshotReader {
     rows: SnapshotSource,
+    snapshot: ArrangementSnapshot,
     wanted: Arc<[(usize, DataType)]>,
     morsel_rows: usize,
     scan: Option<Scan>,
@@ -109,7 +116,7 @@ impl SnapshotReader {
                 }
             }
             let Some(key) = self.rows.keys.as_ref().and_then(|keys| keys.get(self.next_key)) else { return rows };
-            (self.scan, self.next_key) = (Some(self.rows.snapshot.seek(key)), self.next_key + 1);
+            (self.scan, self.next_key) = (Some(self.snapshot.seek(key)), self.next_key + 1);
         }
     }
 }

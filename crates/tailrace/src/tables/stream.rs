@@ -9,10 +9,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::json;
 use tailrace_common::{Error, ErrorKind, Result};
 use tailrace_plan::source::{Acknowledge, Bookmark, Decoded, Next, Partition, ScanRequest, Source};
+use tailrace_plan::view::fresh_id;
 use tailrace_storage::{Collection, Edit};
 
 use crate::recovery::Owner;
@@ -25,10 +26,31 @@ const MOST_BYTES: usize = 16 << 20;
 const MOST_PAST_BYTES: usize = 256 << 20;
 
 pub struct Stream {
+    pub id: u64,
     name: String,
     /// The stream's owner in the state folder, and the name of the collection that has its rows.
     owner: Option<(Owner, String)>,
+    tail: Mutex<Tail>,
     shared: Arc<Mutex<StreamState>>,
+}
+
+/// The rows that are in the log, and that readers do not get until they are on the disk.
+pub struct Tail {
+    /// Each batch, with the position of its first row.
+    undelivered: VecDeque<(u64, RecordBatch)>,
+    end: u64,
+}
+
+impl Tail {
+    /// Adds batches that have been logged, and returns the position after them.
+    pub fn append(&mut self, batches: Vec<RecordBatch>) -> u64 {
+        for batch in batches {
+            let first = self.end;
+            self.end += batch.num_rows() as u64;
+            self.undelivered.push_back((first, batch));
+        }
+        self.end
+    }
 }
 
 #[derive(Default)]
@@ -60,8 +82,10 @@ impl Stream {
         let past = owner.as_ref().map(|(owner, collection)| owner.take(collection)).transpose()?.map(|rows| (rows, 0));
         let position = past.as_ref().map_or(0, |(rows, _)| rows.first + count(&rows.batches));
         Ok(Stream {
+            id: fresh_id(),
             name: name.into(),
             owner,
+            tail: Tail { undelivered: VecDeque::new(), end: position }.into(),
             shared: Mutex::new(StreamState { queues: vec![], position, past }).into(),
         })
     }
@@ -71,12 +95,20 @@ impl Stream {
         self.shared.lock().position
     }
 
-    /// Returns the edits that log `batches` before they are pushed, and that trim the rows which no checkpoint needs.
-    pub fn edits(&self, batches: &[RecordBatch]) -> Vec<Edit> {
+    /// Locks the stream's end, so that rows are appended there in the order in which they are logged.
+    pub fn tail(&self) -> MutexGuard<'_, Tail> {
+        self.tail.lock()
+    }
+
+    /// Returns the edits that log `batches` at the stream's end, and that trim the rows which no checkpoint needs.
+    pub fn edits(&self, tail: &Tail, batches: &[RecordBatch]) -> Vec<Edit> {
         let Some((owner, collection)) = &self.owner else { return vec![] };
-        let mut position = self.rows();
-        let needed =
-            self.queues().iter().map(|queue| queue.needed.load(Relaxed)).fold(position.min(owner.held().0), u64::min);
+        let mut position = tail.end;
+        let needed = self
+            .queues()
+            .iter()
+            .map(|queue| queue.needed.load(Relaxed))
+            .fold(self.rows().min(owner.held().0), u64::min);
         let append = |batch: &RecordBatch| {
             position += batch.num_rows() as u64;
             Edit::append(collection, position - batch.num_rows() as u64, batch.clone())
@@ -106,7 +138,11 @@ impl Stream {
         Ok(())
     }
 
-    pub fn push(&self, batches: &[RecordBatch]) {
+    /// Gives the readers the rows before a position, unless they have them.
+    pub fn deliver(&self, end: u64) {
+        let mut tail = self.tail.lock();
+        let batches = std::iter::from_fn(|| tail.undelivered.pop_front_if(|(first, _)| *first < end));
+        let batches = &Vec::from_iter(batches.map(|(_, batch)| batch));
         let sized: Vec<_> = batches.iter().map(|batch| (batch.clone(), size(batch))).collect();
         let bytes = sized.iter().map(|(_, bytes)| bytes).sum::<usize>();
         let mut shared = self.shared.lock();
@@ -184,8 +220,8 @@ impl Source for Stream {
         true
     }
 
-    fn is_pushed(&self) -> bool {
-        true
+    fn pushed(&self) -> Option<u64> {
+        Some(self.id)
     }
 
     fn is_repeatable(&self) -> bool {

@@ -8,29 +8,32 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tailrace_common::Result;
-use tailrace_storage::Edit;
 use tailrace_views::row::{self, Row};
-use tailrace_views::{Arrangement, Changes, consolidate};
+use tailrace_views::{Arrangement, ChangeSet, Commit, KeySet, Sorter};
 
-use crate::recovery::Owner;
+use crate::recovery::group_commit::LoggedChanges;
+use crate::recovery::{Owner, diffs};
 use crate::runtime::context::StatementContext;
-use crate::tables::diffs;
 
 #[derive(Clone)]
 pub struct TableVersion {
     pub arrangement: Arc<Arrangement>,
-    index: usize,
+    /// For each `ALTER TABLE` so far, the value that it appended to the rows before it.
+    added: Arc<[Row]>,
     history: Arc<TableHistory>,
 }
 
 struct TableHistory {
-    /// The id of the first version's arrangement.
+    /// The id of the first version's arrangement, and the number of columns in its key.
     id: u64,
+    keys: usize,
     /// The table's owner in the state folder, and the name of the collection that has its rows.
-    owner: Option<(Owner, String)>,
-    /// Each version's arrangement, with the value that it appends to the rows of the version before.
-    versions: Mutex<Vec<(Weak<Arrangement>, Row)>>,
+    owner: Option<(Owner, Arc<str>)>,
+    versions: Mutex<Vec<CommittedVersion>>,
 }
+
+/// A version's arrangement and its added values.
+type CommittedVersion = (Weak<Arrangement>, Arc<[Row]>);
 
 impl std::ops::Deref for TableVersion {
     type Target = Arrangement;
@@ -42,20 +45,26 @@ impl std::ops::Deref for TableVersion {
 
 impl TableVersion {
     pub fn first(arrangement: Arc<Arrangement>, owner: Option<&Owner>) -> TableVersion {
-        let versions = Mutex::new(vec![(Arc::downgrade(&arrangement), Row::new(&[]))]);
-        let id = arrangement.id;
-        let owner = owner.map(|owner| (owner.clone(), owner.collection("rows")));
-        TableVersion { arrangement, index: 0, history: TableHistory { id, owner, versions }.into() }
+        let versions = Mutex::new(vec![(Arc::downgrade(&arrangement), Arc::default())]);
+        let owner = owner.map(|owner| (owner.clone(), owner.collection("rows").into()));
+        let history = TableHistory { id: arrangement.id, keys: arrangement.layout.keys, owner, versions };
+        TableVersion { arrangement, added: Arc::default(), history: history.into() }
     }
 
-    /// Returns a version with one more column. No write reaches it until it [succeeds](TableVersion::succeed) this one.
-    pub fn next(&self, arrangement: Arc<Arrangement>) -> TableVersion {
-        TableVersion { arrangement, index: self.index + 1, ..self.clone() }
+    /// Returns a version with one more column, in which older rows have `value`. No other transaction's write reaches
+    /// it until it [succeeds](TableVersion::succeed) this one.
+    pub fn next(&self, arrangement: Arc<Arrangement>, value: Row) -> TableVersion {
+        TableVersion { arrangement, added: self.added.iter().cloned().chain([value]).collect(), ..self.clone() }
     }
 
-    /// Makes this version the latest. `value` is what older rows have in its last column.
-    pub fn succeed(&self, value: Row) {
-        self.history.versions.lock().push((Arc::downgrade(&self.arrangement), value));
+    /// Makes this version the latest.
+    pub fn succeed(&self) {
+        self.history.versions.lock().push((Arc::downgrade(&self.arrangement), self.added.clone()));
+    }
+
+    /// Returns the value that older rows have in the column that this version adds.
+    pub fn last_value(&self) -> &[u8] {
+        self.added.last().map_or(&[], |value| value)
     }
 
     /// Returns an id that all versions of the table share.
@@ -63,52 +72,67 @@ impl TableVersion {
         self.history.id
     }
 
-    /// Returns the versions that are still in use, oldest first.
+    /// Returns this version and the committed ones that are still in use, oldest first.
     pub fn all(&self) -> Vec<TableVersion> {
-        let version = |(index, (arrangement, _)): (usize, &(Weak<Arrangement>, Row))| {
-            Some(TableVersion { arrangement: arrangement.upgrade()?, index, history: self.history.clone() })
+        let version = |(arrangement, added): &(Weak<Arrangement>, Arc<[Row]>)| {
+            Some(TableVersion {
+                arrangement: arrangement.upgrade()?,
+                added: added.clone(),
+                history: self.history.clone(),
+            })
         };
-        self.history.versions.lock().iter().enumerate().filter_map(version).collect()
+        let mut all = Vec::from_iter(self.history.versions.lock().iter().filter_map(version));
+        if all.iter().all(|version| version.id != self.id) {
+            all.push(self.clone());
+        }
+        all
     }
 
     pub fn latest(&self) -> TableVersion {
         self.all().pop().unwrap_or_else(|| self.clone())
     }
 
-    /// Converts changes to this version into changes to `other`.
-    pub fn convert(&self, mut changes: Changes, other: &TableVersion) -> Changes {
-        if other.index == self.index {
-            return changes;
-        }
-        let versions = self.history.versions.lock();
-        let added = Vec::from_iter(
-            versions.iter().take(other.index + 1).skip(self.index + 1).flat_map(|(_, value)| value.to_vec()),
-        );
-        let width = self.layout.types.len().min(other.layout.types.len());
-        changes.iter_mut().for_each(|(row, _)| *row = Row::joined(row::split(row, width).0, &added));
-        consolidate(&mut changes);
-        changes
+    /// Returns true if this version has more columns than another.
+    pub fn is_after(&self, other: &TableVersion) -> bool {
+        self.added.len() > other.added.len()
     }
 
-    /// Returns the edits that log `changes`. If they `are_all` the table's rows, they replace what the log has.
-    pub fn edits(&self, changes: &Changes, are_all: bool) -> Result<Vec<Edit>> {
-        let Some((_, collection)) = &self.history.owner else { return Ok(vec![]) };
-        let batches = diffs::batches(changes, &self.layout.positions())?;
-        let changes = batches.into_iter().map(|batch| Edit::change(collection, batch));
-        Ok(are_all.then(|| Edit::clear(collection)).into_iter().chain(changes).collect())
+    /// Converts changes to this version into changes to `other`.
+    pub fn convert(&self, changes: ChangeSet, other: &TableVersion) -> ChangeSet {
+        if other.id == self.id || changes.is_empty() {
+            return changes;
+        }
+        let added = Vec::from_iter(other.added.iter().skip(self.added.len()).flat_map(|value| value.to_vec()));
+        let width = self.layout.types.len().min(other.layout.types.len());
+        let convert = |(row, diff): (Row, i64)| (Row::joined(row::split(&row, width).0, &added), diff);
+        ChangeSet::new(changes.changes().into_iter().map(convert).collect(), other.layout.keys)
+    }
+
+    /// Returns the keys to lock for some changes, which are the same in every version. A table with no primary key
+    /// takes any row twice, so only the rows that leave it are locked.
+    pub fn locked_keys(&self, changes: &ChangeSet) -> KeySet {
+        if self.is_unique { changes.keys() } else { changes.removed_prefixes(self.history.keys) }
+    }
+
+    /// Returns changes as the state folder logs them, if the table is in one.
+    pub fn logged(&self, changes: &ChangeSet) -> Option<LoggedChanges> {
+        let (_, collection) = self.history.owner.as_ref()?;
+        Some(LoggedChanges { collection: collection.clone(), layout: self.layout.clone(), changes: changes.clone() })
     }
 
     /// Commits the version's first rows to its arrangement, without logging them.
-    pub fn fill(&self, mut rows: Changes, context: &StatementContext) -> Result<()> {
-        consolidate(&mut rows);
-        let mut committer = context.runtime.views.committer(context.interrupt())?;
-        committer.change(self.id, rows, Some(self.layout.keys));
-        committer.commit()
+    pub fn fill(&self, rows: ChangeSet, context: &StatementContext) {
+        let mut commit = Commit::default();
+        commit.change_table(self.id, rows);
+        context.runtime.views.commit(commit);
     }
 
     /// Fills the table with the rows that the log has.
     pub fn restore(&self, context: &StatementContext) -> Result<()> {
         let Some((owner, collection)) = &self.history.owner else { return Ok(()) };
-        self.fill(diffs::changes(owner.take(collection)?.batches, &self.layout.order)?, context)
+        let mut rows = Sorter::new(self.layout.keys);
+        diffs::extend(&mut rows, owner.take(collection)?.batches, &self.layout.order)?;
+        // The stored rows can be taken only once, so an interruption must not lose them.
+        rows.finish(&false.into()).map(|rows| self.fill(rows, context))
     }
 }

@@ -4,15 +4,15 @@ mod layout;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tailrace_common::Result;
-use tailrace_exec::memory::{Budget, Meter, Size};
+use tailrace_exec::memory::{Budget, Meter};
 use tailrace_plan::view::{Op, Relation};
 
 pub use self::layout::Layout;
+use crate::dataflow::DataflowStatus;
 
 /// Uninstalls an arrangement whose last handle has been dropped.
 pub(crate) type OnDrop = Box<dyn Fn(&Arrangement) + Send + Sync>;
@@ -37,9 +37,9 @@ pub struct Arrangement {
     /// sorted.
     pub(crate) lineage: Arc<[u64]>,
     pub(crate) inputs: Arc<[u64]>,
-    pub(crate) dropped: Arc<AtomicBool>,
+    pub(crate) status: Arc<DataflowStatus>,
     pub(crate) on_drop: OnDrop,
-    pub(crate) meter: Mutex<Option<Meter>>,
+    pub(crate) meter: Arc<Mutex<Option<Meter>>>,
 }
 
 impl Arrangement {
@@ -48,23 +48,25 @@ impl Arrangement {
         self.layout.key().iter().map(|column| self.names[*column].as_str()).collect::<Vec<_>>().join(", ")
     }
 
-    /// Returns the memory limit that the arrangement counts against.
-    pub fn limit_bytes(&self) -> usize {
-        self.meter.lock().as_ref().map_or(0, Meter::limit_bytes)
+    /// Returns true if this is the primary arrangement of a table.
+    pub fn is_table(&self) -> bool {
+        self.relation.op == Op::Stored(self.id)
     }
 
-    /// Counts the arrangement's memory against `budget` from now on.
-    pub fn charge(&self, budget: &Budget) {
-        let is_table = self.relation.op == Op::Stored(self.id);
-        let cure = if is_table { "delete rows" } else { "give the view a retention, or drop it" };
-        let mut meter = self.meter.lock();
-        let size = meter.take().map(|earlier| earlier.size()).unwrap_or_default();
-        meter.insert(Meter::alone(budget, format!("the rows of {}", self.name), cure)).record(size);
+    /// Counts the arrangement's rows against `budget`.
+    pub(crate) fn charge(&self, budget: &Budget) {
+        let cure = if self.is_table() { "delete rows" } else { "give the view a retention, or drop it" };
+        *self.meter.lock() = Some(Meter::alone(budget, format!("the rows of {}", self.name), cure));
     }
 
     /// Fails if this arrangement has made the memory in use exceed the limit.
     pub fn check_memory(&self) -> Result<()> {
         self.meter.lock().as_mut().map_or(Ok(()), |meter| meter.set(meter.size()))
+    }
+
+    /// Fails if the arrangement's dataflow has ended for good in this process.
+    pub fn check_running(&self) -> Result<()> {
+        self.status.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Returns this arrangement and all that it depends on, in the order of their ids.
@@ -79,10 +81,9 @@ impl Arrangement {
         found.into_values()
     }
 
-    pub(crate) fn measure(&self, bytes: u64) {
-        if let Some(meter) = self.meter.lock().as_mut() {
-            meter.record(Size::pinned(bytes as usize));
-        }
+    /// Returns the ids of the tables and feeds that the rows depend on.
+    pub fn inputs(&self) -> &[u64] {
+        &self.inputs
     }
 
     /// Returns true if the rows depend on `input`, a table or a feed.
@@ -93,7 +94,7 @@ impl Arrangement {
 
 impl Drop for Arrangement {
     fn drop(&mut self) {
-        self.dropped.store(true, Relaxed);
+        self.status.is_dropped.store(true, Relaxed);
         (self.on_drop)(self);
         // The arrangements that it reads may be dropped only after its own dataflow.
         self.needs.clear();

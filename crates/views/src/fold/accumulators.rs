@@ -18,6 +18,11 @@ impl Value for Row {
     }
 
     #[inline]
+    fn size_bytes(value: &[u8]) -> usize {
+        Row::size_bytes(value)
+    }
+
+    #[inline]
     fn integer(value: &[u8]) -> i128 {
         row::integer(value).unwrap_or(0)
     }
@@ -45,12 +50,16 @@ impl AccumulatorStates {
         AccumulatorStates(accumulators.iter().map(Retractable::new).collect())
     }
 
-    /// Adds `diff` copies of the row that has these `columns`, or retracts them if that is negative.
-    pub fn update(&mut self, accumulators: &[Accumulator], columns: &[&[u8]], diff: Diff) {
+    /// Adds `diff` copies of the row that has these `columns`, or retracts them if that is negative. Returns by how
+    /// many bytes the states have grown.
+    pub fn update(&mut self, accumulators: &[Accumulator], columns: &[&[u8]], diff: Diff) -> isize {
         let column = |index: usize| Some(columns[index]).filter(|value| !row::is_null(value));
-        for (state, accumulator) in self.0.iter_mut().zip(accumulators) {
-            state.update(accumulator, column, diff);
-        }
+        self.0.iter_mut().zip(accumulators).map(|(state, accumulator)| state.update(accumulator, column, diff)).sum()
+    }
+
+    /// Returns about how much memory the states take before they hold any value.
+    pub fn fixed_bytes(accumulators: &[Accumulator]) -> usize {
+        accumulators.iter().map(Retractable::<Row>::fixed_bytes).sum()
     }
 
     /// Appends the result of each accumulator to a row.

@@ -46,7 +46,7 @@ impl Planner<'_> {
             .stored(relation)
             .into_iter()
             .chain(self.existing(relation))
-            .find_map(|found| self.snapshot.rows(found.id));
+            .find_map(|found| self.views.rows(found.id));
         let inputs = || relation.inputs.iter().map(|input| self.estimate(input));
         let rows = match (&relation.op, known) {
             (_, Some(rows @ 1..)) => rows as f64,

@@ -10,7 +10,6 @@ mod rows;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use arrow::datatypes::DataType;
 use tailrace_common::Result;
@@ -24,7 +23,6 @@ use crate::arrangement::{Arrangement, Layout};
 use crate::codec;
 use crate::dataflow::{ArrangementRef, Dataflow, Step};
 use crate::mapper::Mapper;
-use crate::snapshot::Snapshot;
 use crate::views::Views;
 
 /// The most steps that are planned again for another reader of the same relation.
@@ -53,8 +51,7 @@ impl Blueprint {
     ) -> Result<Blueprint> {
         let root = (relation.clone(), names);
         let (estimates, inlined_steps, new, lines) = Default::default();
-        let mut planner =
-            Planner { views, snapshot: views.snapshot(), settings, owner, root, estimates, inlined_steps, new, lines };
+        let mut planner = Planner { views, settings, owner, root, estimates, inlined_steps, new, lines };
         let result = match key {
             Some(key) => planner.arrangement(relation, key)?,
             None => planner.any_arrangement(relation)?,
@@ -78,7 +75,9 @@ impl Blueprint {
         let id = fresh_id();
         let all = Vec::from_iter(0..types.len());
         let layout = Arc::new(Layout::new(&types, if key.is_empty() { &all } else { key }));
-        let dataflow = Dataflow { id, steps: vec![Step::Input(id)], keys: layout.keys, dropped: Arc::default() };
+        let steps = vec![Step::Input(id)];
+        let dataflow =
+            Dataflow { id, name: name.into(), lineage: vec![id], steps, keys: layout.keys, status: Arc::default() };
         let result = Arc::new(Arrangement {
             id,
             relation: Relation::new(Op::Stored(id), vec![], types),
@@ -89,7 +88,7 @@ impl Blueprint {
             needs: vec![],
             lineage: [id].into(),
             inputs: [id].into(),
-            dropped: dataflow.dropped.clone(),
+            status: dataflow.status.clone(),
             on_drop: views.remover(),
             meter: Default::default(),
         });
@@ -98,8 +97,8 @@ impl Blueprint {
 
     /// Starts the new dataflows, and returns the epoch at which they begin. `loading` are the feeds that have initial
     /// rows for that epoch: see [`Views::load`].
-    pub fn install(&self, views: &Views, loading: &[u64], budget: &Budget, interrupt: &AtomicBool) -> Result<u64> {
-        views.install(&self.new, self.shares, &self.result.inputs, loading, budget, interrupt)
+    pub fn install(&self, views: &Views, loading: &[u64], budget: &Budget) -> u64 {
+        views.install(&self.new, self.shares, self.result.id, loading, budget)
     }
 
     /// Returns true if the arrangement with this id is one that the blueprint builds.
@@ -110,7 +109,6 @@ impl Blueprint {
 
 struct Planner<'a> {
     views: &'a Arc<Views>,
-    snapshot: Arc<Snapshot>,
     settings: &'a Settings,
     owner: &'a str,
     /// The relation that was asked for, and its columns' names if it has a name of its own.
@@ -234,7 +232,8 @@ impl Planner<'_> {
             ids.dedup();
         }
         let (name, names) = self.name(relation);
-        let dataflow = Dataflow { id, steps, keys: key.len(), dropped: Arc::default() };
+        let status = Arc::default();
+        let dataflow = Dataflow { id, name: name.clone(), lineage: lineage.clone(), steps, keys: key.len(), status };
         let arrangement = Arc::new(Arrangement {
             id,
             relation: relation.clone(),
@@ -245,7 +244,7 @@ impl Planner<'_> {
             needs,
             lineage: lineage.into(),
             inputs: inputs.into(),
-            dropped: dataflow.dropped.clone(),
+            status: dataflow.status.clone(),
             on_drop: self.views.remover(),
             meter: Default::default(),
         });

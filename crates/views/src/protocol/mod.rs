@@ -1,49 +1,69 @@
 //! The commands that sessions send to the host on each worker, and the reports that come back.
 
 mod relay;
-mod sender;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tailrace_common::Error;
+use tailrace_exec::memory::Budget;
 
 pub use self::relay::Relay;
-pub(crate) use self::sender::{CommandSender, POLL_INTERVAL};
 use crate::dataflow::Dataflow;
-use crate::trace::Batch;
+use crate::trace::{Batch, ChangeSet};
 use crate::{Changes, Diff};
 
 /// A command for every host.
 #[derive(Clone)]
 pub struct Command(pub(crate) Action);
 
+/// Receives a worker's index and some of its reports.
+pub(crate) type Reply = Arc<dyn Fn(usize, Vec<Report>) + Send + Sync>;
+
 #[derive(Clone)]
 pub(crate) enum Action {
-    /// Builds a dataflow that begins at the given epoch.
-    Install(Arc<Dataflow>, u64),
-    /// Feeds changes to an input at an epoch, as one share for each worker. A follower receives only its own workers'
-    /// shares.
-    Change(u64, u64, Arc<[Mutex<Changes>]>),
-    Finish(Arc<Finish>),
-    /// Closes an input.
+    /// Builds a dataflow that begins at an epoch.
+    Install {
+        dataflow: Arc<Dataflow>,
+        began: u64,
+        budget: Budget,
+        reply: Reply,
+    },
+    Epoch(Arc<Epoch>),
+    /// Closes an input, after the changes that it has been given.
     Close(u64),
     /// Makes followers report an arrangement's rows from now on, because sessions will read them.
     Copy(u64),
     Drop(u64),
 }
 
-/// Ends an epoch of some inputs, and waits until some arrangements have processed it.
-pub(crate) struct Finish {
+/// The changes of one epoch.
+pub(crate) struct Epoch {
     pub epoch: u64,
-    /// The inputs that advance, in ascending order.
-    pub inputs: Vec<u64>,
-    pub awaited: Vec<u64>,
-    /// True if the reply should report what the awaited arrangements hold.
-    pub reports: bool,
-    /// Receives each worker's index and reports.
-    pub reply: Box<dyn Fn(usize, Vec<Report>) + Send + Sync>,
+    pub changes: Vec<(u64, Shares)>,
+    /// The inputs that have no further changes in this epoch.
+    pub advanced: Vec<u64>,
+    /// The arrangements that report what they hold once they have processed the epoch.
+    pub reported: Vec<u64>,
+}
+
+/// Changes to one input, of which each worker feeds a share.
+pub(crate) enum Shares {
+    /// Changes to a table. Each worker takes the keys that it owns.
+    ByKey(ChangeSet),
+    /// A list for each worker. A follower receives only the lists of its own workers.
+    Listed(Vec<Mutex<Changes>>),
+}
+
+impl Shares {
+    /// Deals changes out evenly.
+    pub fn even(mut changes: Changes, workers: usize) -> Shares {
+        let rows = changes.len() / workers;
+        let mut shares = Vec::from_iter((1..workers).map(|_| changes.split_off(changes.len() - rows)));
+        shares.insert(0, changes);
+        Shares::Listed(shares.into_iter().map(Mutex::new).collect())
+    }
 }
 
 /// An arrangement's batches on one worker. After a merge, the merged batches replace them with the same rows.
@@ -53,6 +73,7 @@ pub(crate) type Shard = Arc<Mutex<Vec<Batch>>>;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
     pub id: u64,
+    pub epoch: u64,
     #[serde(skip)]
     pub shard: Shard,
     /// The batches that are new since the last report.
@@ -60,7 +81,11 @@ pub(crate) struct Report {
     pub fresh: Vec<Batch>,
     /// The net number of rows that the new batches add.
     pub added: Diff,
-    pub errors: Vec<(Error, Diff)>,
+    /// The errors of rows in this arrangement and in those that it depends on. Each has the id of the arrangement in
+    /// which it arises, and the number of rows that cause it.
+    pub errors: Vec<(u64, Error, Diff)>,
+    /// What has ended the dataflow of one of those arrangements.
+    pub failure: Option<Error>,
     /// What a follower reports instead of its batches.
     pub remote: Option<RemoteReport>,
 }

@@ -10,18 +10,17 @@ use std::rc::Rc;
 use differential_dataflow::operators::arrange::Arranged;
 use differential_dataflow::operators::join::{Fresh, JoinTactic, join_with_tactic};
 use differential_dataflow::trace::TraceReader;
-use differential_dataflow::trace::implementations::spine_fueled::Spine;
 use tailrace_jit::RangeCursor;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 use timely::progress::frontier::AntichainRef;
 
-use super::read::CHUNKS_IN_TURN;
+use super::turns::{Work, in_turns};
 use super::{CHUNK_ROWS, DataflowContext, UpdateStream, Updates, arrange};
 use crate::Diff;
 use crate::mapper::{BoundRow, Projection, RangeFilter, SortedRows};
 use crate::row::{self, Row};
-use crate::trace::{Batch, BatchAccess, Bytes, SharedTrace, Time};
+use crate::trace::{BatchAccess, Bytes, SharedTrace, Time};
 
 /// The time at which the update of a joined pair takes effect.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,16 +63,18 @@ where
         floor: began,
         context: context.clone(),
     };
-    join_with_tactic(left, right, "join", logic)
+    in_turns(join_with_tactic(left, right, "join", logic), "pairs", context, Some)
 }
 
-impl<T: Time, L: BatchAccess<T>, R: BatchAccess<T>> JoinTactic<T, L, R, Updates<T>> for JoinLogic<T> {
-    fn prep(&mut self, left: Vec<L>, right: Vec<R>, fresh: Fresh, meet: T) -> Box<dyn Iterator<Item = Updates<T>>> {
+/// Differential's operator would make a million pairs before it yields, so it only passes the work on.
+impl<T: Time, L: BatchAccess<T>, R: BatchAccess<T>> JoinTactic<T, L, R, Vec<Work<T>>> for JoinLogic<T> {
+    fn prep(&mut self, left: Vec<L>, right: Vec<R>, fresh: Fresh, meet: T) -> Box<dyn Iterator<Item = Vec<Work<T>>>> {
         let logic = JoinLogic { floor: self.floor.join(&meet), ..self.clone() };
-        match fresh {
+        let work: Work<T> = match fresh {
             Fresh::Input0 => Box::new(left.into_iter().flat_map(move |new| Pairs::new(new, &right, true, &logic))),
             Fresh::Input1 => Box::new(right.into_iter().flat_map(move |new| Pairs::new(new, &left, false, &logic))),
-        }
+        };
+        Box::new(std::iter::once(vec![work]))
     }
 }
 
@@ -88,7 +89,6 @@ pub fn half<'scope>(
     range: &Option<RangeFilter>,
     context: &Rc<DataflowContext>,
 ) -> UpdateStream<'scope, u64> {
-    let scope = rows.scope();
     let timing = PairTime::AsOf(after);
     let logic = JoinLogic {
         projection: projection.clone(),
@@ -99,45 +99,37 @@ pub fn half<'scope>(
         context: context.clone(),
     };
     // The trace's handle is dropped, so this arrangement only sorts each commit's rows.
-    let sorted = arrange::<_, Spine<Batch>>(rows, keys).stream;
+    let sorted = arrange::by_epoch(rows, keys, context).stream;
     let mut trace = other.trace;
     trace.set_physical_compaction(AntichainRef::new(&[]));
-    sorted.binary_frontier(other.stream, Pipeline, Pipeline, "half join", move |_, info| {
-        let activator = scope.activator_for(info.address);
+    let work = sorted.binary_frontier(other.stream, Pipeline, Pipeline, "half join", move |_, _| {
         let mut waiting = VecDeque::new();
-        let mut working = VecDeque::new();
         move |(input, input_frontier), (other, other_frontier), output| {
             other.for_each(|_, _| {});
             input.for_each(|time, spans| {
-                for (batch, lower) in spans.drain(..).filter_map(|span| Some((span.inner?, span.desc.lower()[0]))) {
-                    let last = batch.sorted().storage.upds.times.iter().copied().max().unwrap_or(lower);
-                    waiting.push_back((time.retain_stamp(0), batch, lower, last));
+                for (batch, epoch) in spans.drain(..).filter_map(|span| Some((span.inner?, span.desc.lower()[0]))) {
+                    waiting.push_back((time.retain_stamp(0), batch, epoch));
                 }
             });
-            while let Some((capabilities, batch, ..)) =
-                waiting.pop_front_if(|(.., last)| !other_frontier.less_equal(last))
+            while let Some((capabilities, batch, _)) =
+                waiting.pop_front_if(|(.., epoch)| !other_frontier.less_equal(epoch))
             {
                 let mut batches = vec![];
                 trace.map_spans(|span| batches.extend(span.inner.clone()));
-                working.push_back((capabilities, Pairs::new(batch, &batches, true, &logic)));
+                output.session(&capabilities).give(Box::new(Pairs::new(batch, &batches, true, &logic)) as Work<u64>);
             }
             // Compaction must keep the commit before the next update distinct from that update's commit.
-            if let Some(next) =
-                waiting.front().map(|(.., lower, _)| *lower).or(input_frontier.frontier().first().copied())
+            if let Some(next) = waiting.front().map(|(.., epoch)| *epoch).or(input_frontier.frontier().first().copied())
             {
                 trace.set_logical_compaction(AntichainRef::new(&[next.saturating_sub(1)]));
             }
-            for _ in 0..CHUNKS_IN_TURN {
-                let Some((capabilities, pairs)) = working.front_mut() else { return };
-                match pairs.next() {
-                    Some(mut updates) => output.session(&*capabilities).give_container(&mut updates),
-                    None => _ = working.pop_front(),
-                }
-            }
-            activator.activate();
         }
-    })
+    });
+    in_turns(work, "pairs", context, Some)
 }
+
+/// The most keys and pairs that are looked at for one chunk of output.
+const CHUNK_STEPS: usize = 3 * CHUNK_ROWS;
 
 /// An update of a value: the index of its batch, its position there, its time and its count.
 type IndexedUpdate<T> = (usize, usize, T, Diff);
@@ -156,6 +148,8 @@ struct Pairs<T, N, O> {
     /// The other side's updates that are next to be paired with the last one started.
     run: Range<usize>,
     search: Option<KeySearch>,
+    /// The number of keys and pairs that have been looked at for the current chunk.
+    steps: usize,
 }
 
 /// The search by a range among the other side's updates of one key.
@@ -179,10 +173,11 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
             started: 0,
             run: 0..0,
             search: None,
+            steps: 0,
         }
     }
 
-    /// Moves to the next key that both sides have.
+    /// Moves to the next key that both sides have, or some way towards it.
     fn advance(&mut self) -> Option<()> {
         let keys = self.new.keys();
         let floor = self.logic.floor;
@@ -194,6 +189,10 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
         let mut sources = 0;
         while other_updates.is_empty() {
             let key = keys.try_at(self.next_key)?;
+            self.steps += 1;
+            if self.steps > CHUNK_STEPS {
+                return Some(());
+            }
             let matches = self.logic.nulls_match || !row::has_null(key);
             for (index, (batch, at)) in self.others.iter_mut().enumerate() {
                 *at = batch.keys().seek(*at, key);
@@ -254,9 +253,10 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
         })
     }
 
-    /// Moves on until `run` has updates to pair with a new one. Returns `None` at the end of the new batch.
+    /// Moves on until `run` has updates to pair with a new one, or the chunk has had its steps. Returns `None` at the
+    /// end of the new batch.
     fn next_run(&mut self) -> Option<()> {
-        while self.run.is_empty() {
+        while self.run.is_empty() && self.steps <= CHUNK_STEPS {
             if let Some(run) = self.search.as_mut().and_then(|search| search.sorted.next_run(&mut search.cursor)) {
                 self.run = run;
             } else if self.started == self.key_updates[0].len() {
@@ -267,6 +267,7 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Pairs<T, N, O> {
                     None => self.run = 0..self.key_updates[1].len(),
                 }
                 self.started += 1;
+                self.steps += 1;
             }
         }
         Some(())
@@ -278,12 +279,17 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Iterator for Pairs<T, N, O> 
 
     fn next(&mut self) -> Option<Updates<T>> {
         let (mut updates, mut bytes) = (vec![], vec![]);
-        while updates.len() < CHUNK_ROWS && !self.logic.context.is_dropped() && self.next_run().is_some() {
+        self.steps = 0;
+        while updates.len() < CHUNK_ROWS && self.next_run().is_some() {
+            if self.steps > CHUNK_STEPS {
+                return Some(updates);
+            }
             let [new_updates, other_updates] = &self.key_updates;
             let key = self.new.keys().at(self.next_key - 1);
             let (_, value, time, diff) = new_updates[self.started - 1];
             for (batch, other, other_time, other_diff) in other_updates[self.run.clone()].iter().take(CHUNK_ROWS) {
                 self.run.start += 1;
+                self.steps += 1;
                 let time = match self.logic.timing {
                     PairTime::Later => time.join(other_time),
                     PairTime::AsOf(after) if *other_time < time || (after && *other_time == time) => time,
@@ -292,10 +298,8 @@ impl<T: Time, N: BatchAccess<T>, O: BatchAccess<T>> Iterator for Pairs<T, N, O> 
                 let (new_value, other) = (self.new.values().at(value), self.others[*batch].0.values().at(*other));
                 let parts = if self.new_is_left { [key, new_value, other] } else { [key, other, new_value] };
                 let count = diff.checked_mul(*other_diff).unwrap_or_else(|| {
-                    self.logic
-                        .context
-                        .fail(tailrace_common::Error::data("overflow: a join has too many rows to count"), 1);
-                    0
+                    let overflow = tailrace_common::Error::data("overflow: a join has too many rows to count");
+                    self.logic.context.attempt(|| Err(overflow)).unwrap_or(0)
                 });
                 updates.push((Row::new(self.logic.projection.apply(parts, &mut bytes)), time, count));
             }

@@ -3,22 +3,21 @@
 //! A dataflow begins at an epoch, and its operators read every earlier time of a shared arrangement
 //! as that one. Inside a recursion, arrangements from outside are read where they are.
 
+pub mod arrange;
+mod context;
 mod fold;
 mod join;
 mod read;
 mod temporal_filter;
+mod turns;
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
-use differential_dataflow::operators::arrange::arrangement::arrange_core;
 use differential_dataflow::operators::arrange::{Arranged, ShutdownButton, TraceAgent};
-use differential_dataflow::trace::Trace;
 use tailrace_common::Error;
+use tailrace_common::text::size::show_bytes;
 use timely::container::CapacityContainerBuilder;
 use timely::dataflow::channels::pact::{Exchange, Pipeline};
 use timely::dataflow::operators::vec::Map;
@@ -28,43 +27,21 @@ use timely::dataflow::operators::{
 use timely::dataflow::{InputHandle, Scope, Stream};
 use timely::order::Product;
 
+pub use self::context::DataflowContext;
 use crate::Diff;
 use crate::dataflow::{ArrangementRef, Step};
 use crate::mapper::Mapper;
 use crate::row::{self, Row};
-use crate::trace::{LocalTrace, Round, RowBatcher, SharedTrace, SortedBatch, Time};
+use crate::trace::{LocalTrace, Round, SharedTrace, Time};
 
 /// The most rows that an operator outputs at a time.
 pub const CHUNK_ROWS: usize = 2048;
+/// About the most rows that an operator works on before it yields to the others.
+pub const TURN_ROWS: usize = 2 * CHUNK_ROWS;
 
 pub type Updates<T> = Vec<(Row, T, Diff)>;
 pub type UpdateStream<'scope, T> = Stream<'scope, T, Updates<T>>;
 pub type InputSender = InputHandle<u64, CapacityContainerBuilder<Updates<u64>>>;
-
-/// What the operators of a dataflow share on one worker.
-pub struct DataflowContext {
-    pub began: u64,
-    pub dropped: Arc<AtomicBool>,
-    /// Each error by its message, with the number of rows that cause it. The counts of all workers add up to zero once
-    /// those rows are deleted.
-    pub errors: RefCell<HashMap<String, (Error, Diff)>>,
-}
-
-impl DataflowContext {
-    fn is_dropped(&self) -> bool {
-        self.dropped.load(Relaxed)
-    }
-
-    fn fail(&self, error: Error, diff: Diff) {
-        let mut errors = self.errors.borrow_mut();
-        let message = error.message().to_owned();
-        let (_, count) = errors.entry(message.clone()).or_insert((error, 0));
-        *count = count.wrapping_add(diff);
-        if *count == 0 {
-            errors.remove(&message);
-        }
-    }
-}
 
 pub struct Renderer<'a, 'scope> {
     pub scope: Scope<'scope, u64>,
@@ -108,7 +85,7 @@ impl<'scope> Renderer<'_, 'scope> {
                 }
                 Step::Fold(rows, keys, folding) => fold::in_order(done[*rows].clone(), *keys, folding, &context),
                 Step::Bounded { rows, bound, op, rises } => {
-                    temporal_filter::bounded(done[*rows].clone(), done[*bound].clone(), *op, *rises)
+                    temporal_filter::bounded(done[*rows].clone(), done[*bound].clone(), *op, *rises, &context)
                 }
                 Step::Loop { steps, definitions, result, most_rounds } => {
                     self.recursion(&done, steps, definitions, *result, *most_rounds)
@@ -148,11 +125,12 @@ impl<'scope> Renderer<'_, 'scope> {
             for (at, step) in steps.iter().enumerate() {
                 let given = match step {
                     Step::Arrange(input, keys) => {
-                        arranged.insert(at, arrange(rows[input].clone(), *keys));
+                        arranged.insert(at, arrange::by_round(rows[input].clone(), *keys, &context));
                         continue;
                     }
                     Step::Fold(input, keys, folding) => {
-                        arranged.insert(at, fold::by_rounds(arrange(rows[input].clone(), *keys), folding));
+                        let groups = arrange::by_round(rows[input].clone(), *keys, &context);
+                        arranged.insert(at, arrange::metered(fold::by_rounds(groups, folding, &context), &context));
                         continue;
                     }
                     Step::Enter(step) => outside[*step]
@@ -221,9 +199,9 @@ fn map<'scope, T: Time>(
             input.for_each(|time, updates: &mut Updates<T>| {
                 let mut results = Vec::with_capacity(updates.len());
                 let take = |at: usize, row: &[u8]| results.push((Row::new(row), updates[at].1, updates[at].2));
-                match mapper.run(updates.len(), |at| &updates[at].0, take) {
-                    Ok(failures) => failures.into_iter().for_each(|(at, error)| context.fail(error, updates[at].2)),
-                    Err(error) => context.fail(error, 1),
+                let failures = context.attempt(|| mapper.run(updates.len(), |at| &updates[at].0, take));
+                for (at, error) in failures.into_iter().flatten() {
+                    context.fail(error, updates[at].1.epoch(), updates[at].2);
                 }
                 output.session(&time).give_container(&mut results);
             });
@@ -238,30 +216,29 @@ fn by_key<T: Time>(keys: usize) -> Exchange<Change<T>, impl FnMut(&Change<T>) ->
     Exchange::new(move |(row, ..): &Change<T>| row::hash(row::split(row, keys).0))
 }
 
-pub fn arrange<'scope, T: Time, Tr>(rows: UpdateStream<'scope, T>, keys: usize) -> Arranged<'scope, TraceAgent<Tr>>
-where
-    Tr: Trace<Time = T, Batch: From<SortedBatch<T>>> + 'static,
-{
-    arrange_core(rows, by_key::<T>(keys), "arrange", |_, _| RowBatcher::new(keys))
-}
-
 /// Passes a definition's changes on to the next round. A change past the limit of rounds, or with more copies than any
-/// result could hold, becomes an error instead, which lasts as long as its cause.
+/// result could hold, becomes an error instead, which lasts as long as its cause. A row that outgrows the memory limit
+/// ends the dataflow.
 fn next_round<'scope>(
     rows: UpdateStream<'scope, Round>,
     most_rounds: u32,
     context: &Rc<DataflowContext>,
 ) -> UpdateStream<'scope, Round> {
     const MOST_COPIES: u64 = 1 << 31;
-    let context = context.clone();
+    let (most_bytes, context) = (context.most_row_bytes(), context.clone());
     rows.flat_map(move |(row, round, diff): (Row, Round, Diff)| {
+        if row.len() > most_bytes {
+            let size = show_bytes(row.len() as u64);
+            let error = Error::data(format!("out of memory: a row of the recursion grew to {size}"));
+            return context.attempt(|| Err(error.hint("bound it with WHERE, or raise memory_limit").coded("53200")));
+        }
         if round.inner < most_rounds && diff.unsigned_abs() < MOST_COPIES {
-            return (!context.is_dropped()).then_some((row, Product::new(round.outer, round.inner + 1), diff));
+            return (!context.is_stopped()).then_some((row, Product::new(round.outer, round.inner + 1), diff));
         }
         let error = Error::data(format!("the recursion does not end within {most_rounds} rounds"))
             .hint("bound it with WHERE, or write UNION for UNION ALL; if it does end, SET recursion_limit higher");
         // Weighting by the row's hash keeps the insertion of one row from cancelling the deletion of another.
-        context.fail(error.coded("54000"), diff.wrapping_mul(row::hash(&row) as Diff | 1));
+        context.fail(error.coded("54000"), round.outer, diff.wrapping_mul(row::hash(&row) as Diff | 1));
         None
     })
 }

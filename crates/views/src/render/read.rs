@@ -1,21 +1,16 @@
 //! Turns an arrangement's batches into a stream of updates, a few chunks at a time.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 
 use differential_dataflow::trace::Span;
 use differential_dataflow::trace::implementations::BatchContainer;
 use timely::dataflow::Stream;
-use timely::dataflow::channels::pact::Pipeline;
-use timely::dataflow::operators::Operator;
 
+use super::turns::{Work, in_turns};
 use super::{CHUNK_ROWS, DataflowContext, UpdateStream, Updates};
 use crate::dataflow::ReadPlan;
 use crate::row::Row;
 use crate::trace::{BatchAccess, Time};
-
-/// The number of chunks that an operator outputs before it yields to the operators after it.
-pub const CHUNKS_IN_TURN: usize = 16;
 
 pub fn read<'scope, T: Time, B: BatchAccess<T>>(
     spans: Stream<'scope, T, Vec<Span<T, B>>>,
@@ -23,27 +18,16 @@ pub fn read<'scope, T: Time, B: BatchAccess<T>>(
     began: T,
     context: &Rc<DataflowContext>,
 ) -> UpdateStream<'scope, T> {
-    let (scope, reading, context) = (spans.scope(), reading.clone(), context.clone());
-    spans.unary(Pipeline, "read", move |_, info| {
-        let activator = scope.activator_for(info.address);
-        let mut queue = VecDeque::new();
-        move |input, output| {
-            input.for_each(|time, spans: &mut Vec<Span<T, B>>| {
-                let is_wanted = |span: &Span<T, B>| !(reading.only_changes && span.upper().less_equal(&began));
-                let batches = spans.drain(..).filter(is_wanted).filter_map(|span| span.inner);
-                queue.extend(
-                    batches.map(|batch| (time.retain_stamp(0), BatchReader { batch, next: 0, key: 0, values: 0..0 })),
-                );
-            });
-            for _ in 0..CHUNKS_IN_TURN {
-                let Some((capabilities, reader)) = queue.front_mut() else { return };
-                let mut updates = vec![];
-                let has_more = !context.is_dropped() && reader.fill(&reading, began, &mut updates);
-                output.session(&*capabilities).give_container(&mut updates);
-                queue.drain(..usize::from(!has_more));
-            }
-            activator.activate();
-        }
+    let reading = Rc::new(reading.clone());
+    in_turns(spans, "read", context, move |span: Span<T, B>| {
+        let is_wanted = !(reading.only_changes && span.upper().less_equal(&began));
+        let mut reader = BatchReader { batch: span.inner.filter(|_| is_wanted)?, next: 0, key: 0, values: 0..0 };
+        let reading = reading.clone();
+        let next_chunk = move || {
+            let mut updates = vec![];
+            (reader.fill(&reading, began, &mut updates) || !updates.is_empty()).then_some(updates)
+        };
+        Some(Box::new(std::iter::from_fn(next_chunk)) as Work<T>)
     })
 }
 
@@ -63,7 +47,8 @@ impl<B> BatchReader<B> {
         B: BatchAccess<T>,
     {
         let (keys, mut bytes) = (self.batch.keys(), vec![]);
-        while updates.len() < CHUNK_ROWS {
+        // Each row takes one step, and each key another.
+        for _ in 0..2 * CHUNK_ROWS {
             let Some(value) = self.values.next() else {
                 let found = match &reading.keys {
                     Some(wanted) => wanted.get(self.next).map(|wanted| {

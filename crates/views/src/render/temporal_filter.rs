@@ -3,13 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::rc::Rc;
 
 use tailrace_expr::Op;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::vec::Broadcast;
 use timely::dataflow::operators::{Capability, Operator};
 
-use super::{UpdateStream, Updates, by_key};
+use super::{DataflowContext, UpdateStream, Updates, by_key};
 use crate::row::{self, NULL, Row};
 use crate::{Changes, Diff};
 
@@ -18,8 +19,10 @@ pub fn bounded<'scope>(
     bound: UpdateStream<'scope, u64>,
     op: Op,
     rises: bool,
+    context: &Rc<DataflowContext>,
 ) -> UpdateStream<'scope, u64> {
-    let mut filter = TemporalFilter { op, rises, bound: Row::new(&[NULL]), held: BTreeMap::new() };
+    let (mut meter, context) = (context.meter(), context.clone());
+    let mut filter = TemporalFilter { op, rises, bound: Row::new(&[NULL]), held: BTreeMap::new(), row_bytes: 0 };
     rows.binary_frontier(bound.broadcast(), by_key::<u64>(1), Pipeline, "bounded", move |_, _| {
         let mut epochs: BTreeMap<u64, (Capability<u64>, [Changes; 2])> = BTreeMap::new();
         move |(rows, rows_frontier), (bound, bound_frontier), output| {
@@ -35,7 +38,13 @@ pub fn bounded<'scope>(
             while let Some(first) = epochs.first_entry().filter(|first| is_whole(first.key())) {
                 let (epoch, (capability, [rows, bound])) = first.remove_entry();
                 let mut session = output.session(&capability);
-                filter.apply(rows, bound, |row, diff| session.give((row, epoch, diff)));
+                let applied = context.attempt(|| {
+                    filter.apply(rows, bound, |row, diff| session.give((row, epoch, diff)));
+                    meter.set(filter.held.len() * filter.row_bytes)
+                });
+                if applied.is_none() {
+                    filter.held.clear();
+                }
             }
         }
     })
@@ -47,6 +56,8 @@ struct TemporalFilter {
     rises: bool,
     bound: Row,
     held: BTreeMap<Row, Diff>,
+    /// A moving mean of the memory that a held row takes.
+    row_bytes: usize,
 }
 
 impl TemporalFilter {
@@ -79,6 +90,7 @@ impl TemporalFilter {
             if self.passes(&row, &self.bound) {
                 give(row.clone(), diff);
             }
+            self.row_bytes = (7 * self.row_bytes + Row::size_bytes(&row) + 2 * size_of::<Diff>()).div_ceil(8);
             match self.held.entry(row) {
                 Entry::Occupied(held) if *held.get() == -diff => _ = held.remove(),
                 entry => *entry.or_default() += diff,

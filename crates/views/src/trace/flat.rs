@@ -159,6 +159,16 @@ impl Bytes {
         &self.bytes[self.offsets.index(index)..self.offsets.index(index + 1)]
     }
 
+    /// Returns the [`head`] of a row.
+    #[inline]
+    pub(crate) fn head_at(&self, index: usize) -> u64 {
+        let (start, end) = (self.offsets.index(index), self.offsets.index(index + 1));
+        match self.bytes[start..].first_chunk() {
+            Some(word) => u64::from_be_bytes(*word) & !u64::MAX.unbounded_shr(8 * (end - start).min(8) as u32),
+            None => head(&self.bytes[start..end]),
+        }
+    }
+
     #[inline]
     pub(crate) fn try_at(&self, index: usize) -> Option<&[u8]> {
         (index < self.len()).then(|| self.at(index))

@@ -1,7 +1,10 @@
 //! How an arrangement is stored: as differential's sorted batches, over flat containers of bytes.
 
+mod change_set;
 mod flat;
+mod merge;
 mod scan;
+mod sort;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -21,16 +24,31 @@ use timely::order::Product;
 use timely::progress::frontier::AntichainRef;
 use timely::progress::{Antichain, Timestamp};
 
+pub use self::change_set::{ChangeSet, KeySet};
 pub use self::flat::Bytes;
 use self::flat::Offsets;
-pub(crate) use self::scan::build_batch;
-pub use self::scan::{Pending, Scan};
+pub(crate) use self::merge::MergeCursor;
+pub use self::scan::Scan;
+pub(crate) use self::sort::Merge;
+pub use self::sort::Sorter;
 use crate::Diff;
 use crate::row::{self, Row};
 
 /// An epoch, or a [`Round`].
-pub trait Time: Timestamp + Lattice + Copy {}
-impl<T: Timestamp + Lattice + Copy> Time for T {}
+pub trait Time: Timestamp + Lattice + Copy {
+    fn epoch(self) -> u64;
+}
+impl Time for u64 {
+    fn epoch(self) -> u64 {
+        self
+    }
+}
+
+impl Time for Round {
+    fn epoch(self) -> u64 {
+        self.outer
+    }
+}
 
 /// An epoch, and a round of a recursion within it.
 pub type Round = Product<u64, u32>;
@@ -41,9 +59,9 @@ pub type SharedTrace = TraceAgent<Spine<Batch>>;
 /// An arrangement inside a recursion, which only that recursion reads.
 pub type LocalTrace = Spine<Rc<SortedBatch<Round>>>;
 
-/// A batch that any thread may read.
+/// A batch that any thread may read, and the sum of its counts.
 #[derive(Clone)]
-pub struct Batch(Arc<SortedBatch<u64>>);
+pub struct Batch(Arc<SortedBatch<u64>>, Diff);
 
 impl From<SortedBatch<u64>> for Batch {
     fn from(mut sorted: SortedBatch<u64>) -> Batch {
@@ -53,7 +71,16 @@ impl From<SortedBatch<u64>> for Batch {
         keys.build_fences();
         upds.times.shrink_to_fit();
         upds.diffs.shrink_to_fit();
-        Batch(Arc::new(sorted))
+        // A value whose one update repeats the one before has no update of its own.
+        let count = |value: usize| {
+            let (start, end) = upds.bounds(value);
+            upds.diffs[start..end].iter().fold(0, |count: Diff, diff| count.wrapping_add(*diff))
+        };
+        let total = match upds.diffs[..] {
+            [diff] => diff.wrapping_mul(vals.vals.len() as Diff),
+            _ => (0..vals.vals.len()).fold(0, |total: Diff, value| total.wrapping_add(count(value))),
+        };
+        Batch(Arc::new(sorted), total)
     }
 }
 
@@ -63,15 +90,12 @@ impl Batch {
         Arc::ptr_eq(&self.0, &other.0)
     }
     pub fn size_bytes(&self) -> usize {
-        let OrdValStorage { keys, vals, upds } = &self.0.storage;
-        let offsets = vals.offs.held_bytes() + upds.offs.held_bytes();
-        let updates = size_of_val(&upds.times[..]) + size_of_val(&upds.diffs[..]);
-        size_of::<SortedBatch<u64>>() + keys.held_bytes() + vals.vals.held_bytes() + offsets + updates
+        size_bytes(&self.0)
     }
 
     /// Returns the sum of the counts of all rows.
     pub fn total(&self) -> Diff {
-        (0..self.values().len()).fold(0, |total, value| total.wrapping_add(self.count(value)))
+        self.1
     }
 
     /// Returns a value's count, summed over all times.
@@ -81,6 +105,14 @@ impl Batch {
         self.updates(value, |_, diff| count += diff);
         count
     }
+}
+
+/// Returns the memory that a batch takes.
+pub fn size_bytes<T: Time>(batch: &SortedBatch<T>) -> usize {
+    let OrdValStorage { keys, vals, upds } = &batch.storage;
+    let offsets = vals.offs.held_bytes() + upds.offs.held_bytes();
+    let updates = size_of_val(&upds.times[..]) + size_of_val(&upds.diffs[..]);
+    size_of_val(batch) + keys.held_bytes() + vals.vals.held_bytes() + offsets + updates
 }
 
 impl SpineBatch for Batch {
@@ -227,7 +259,7 @@ impl<T: Time> Builder for BatchBuilder<T> {
     }
 }
 
-/// Sorts updates into batches. Whole rows sort by key and then by value, so they are split only when a batch is built.
+/// Sorts a recursion's updates into batches. Whole rows sort by key and then by value, so they are split only when a batch is built.
 pub struct RowBatcher<T> {
     keys: usize,
     held: Vec<(Row, T, Diff)>,

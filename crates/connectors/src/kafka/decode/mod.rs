@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rdkafka::ClientConfig;
 use tailrace_common::Result;
 use tailrace_expr::functions::cast;
-use tailrace_plan::source::{Decoded, ScanRequest};
+use tailrace_plan::source::{Coverage, Decoded, ScanRequest};
 
 use self::avro::AvroDecoder;
 use self::json::JsonDecoder;
@@ -23,6 +23,9 @@ use crate::formats::infer::Hints;
 
 pub struct MessageDecoder {
     layout: Arc<MessageLayout>,
+    /// The requested columns, ascending, and how much else is wanted.
+    columns: Vec<usize>,
+    coverage: Coverage,
     contents: Contents,
     /// Each requested column of metadata: its position in the request and in the table, and what it holds.
     metadata: Vec<(usize, usize, MetadataKey)>,
@@ -44,6 +47,7 @@ impl MessageDecoder {
         config: &ClientConfig,
         request: &ScanRequest,
     ) -> Result<MessageDecoder> {
+        let (requested, coverage) = (request.columns.clone(), request.coverage);
         let mut metadata = vec![];
         let mut columns = vec![];
         for (position, column) in request.columns.iter().copied().enumerate() {
@@ -68,13 +72,42 @@ impl MessageDecoder {
             None if has_avro => Contents::Avro(AvroDecoder::new(layout, hints, request, keeps_texts)),
             debezium => Contents::Json(JsonDecoder::new(layout, hints, request, debezium).into()),
         };
-        Ok(MessageDecoder { layout: layout.clone(), contents, metadata, wants_keys })
+        Ok(MessageDecoder { layout: layout.clone(), columns: requested, coverage, contents, metadata, wants_keys })
     }
 
     /// Returns an empty batch that keeps what this decoder needs of each message.
     pub fn new_batch(&self, partition_id: &Arc<PartitionId>, origin: i64) -> MessageBatch {
         let metadata = Vec::from_iter(self.metadata.iter().map(|(.., key)| *key));
         MessageBatch::new(partition_id, origin, self.wants_keys, &metadata)
+    }
+
+    /// Returns true if this decoder gives and checks all that another does.
+    pub fn covers(&self, other: &MessageDecoder) -> bool {
+        self.coverage >= other.coverage && other.columns.iter().all(|column| self.columns.binary_search(column).is_ok())
+    }
+
+    /// Copies a batch that was made for a decoder that covers this one.
+    pub fn copy(&self, batch: &MessageBatch) -> MessageBatch {
+        let mut copy = batch.clone();
+        if !self.wants_keys {
+            copy.hide_keys();
+        }
+        copy
+    }
+
+    /// Returns what a decoder that this one covers would have given for a batch with no bad row.
+    pub fn narrow(&self, decoded: &Decoded, other: &MessageDecoder) -> Decoded {
+        let wanted =
+            self.columns.iter().zip(&decoded.columns).filter(|(at, _)| other.columns.binary_search(at).is_ok());
+        let (span, text, detail) = (decoded.span.clone(), decoded.text.clone(), decoded.detail.clone());
+        Decoded {
+            columns: wanted.map(|(_, column)| column.clone()).collect(),
+            span,
+            text,
+            detail,
+            bad: vec![],
+            ..*decoded
+        }
     }
 
     /// Decodes a batch that covers the offsets `span`.

@@ -27,6 +27,8 @@ pub trait Value: Ord + Clone {
     /// Copies a value.
     fn owned(value: &Self::Borrowed) -> Self;
 
+    /// Returns the memory that a copy of a value takes.
+    fn size_bytes(value: &Self::Borrowed) -> usize;
     /// Reads an integer, or a boolean as 0 or 1.
     fn integer(value: &Self::Borrowed) -> i128;
 
@@ -96,23 +98,44 @@ impl<V: Value> Retractable<V> {
         })
     }
 
+    /// Returns about how much memory a state takes beside the values that it keeps.
+    pub fn fixed_bytes(accumulator: &Accumulator) -> usize {
+        const CHUNK_BYTES: usize = 64;
+        size_of::<Self>()
+            + match Self::new(accumulator).0 {
+                Representation::Total(_) => 0,
+                Representation::FloatSum(sum) => size_of_val(&*sum),
+                Representation::Comoment(comoment) => size_of_val(&*comoment),
+                Representation::Bits(counts) => size_of_val(&*counts),
+                Representation::Values(_) => CHUNK_BYTES,
+                Representation::Frequencies(_) | Representation::User(_) => 3 * CHUNK_BYTES,
+            }
+    }
+
     /// Adds `diff` copies of a row, or retracts them if that is negative. `column` returns the row's value in a column,
     /// or `None` for NULL. Each of the accumulator's arguments must be a column, unless it is `count(*)`.
+    /// Returns by how many bytes the state has grown.
     #[inline]
     pub fn update<'a>(
         &mut self,
         accumulator: &Accumulator,
         column: impl Fn(usize) -> Option<&'a V::Borrowed>,
         diff: i64,
-    ) where
+    ) -> isize
+    where
         V::Borrowed: 'a,
     {
         let arg = |index: usize| column(accumulator.args[index].as_column()?);
         let value = match (accumulator.args[0].as_column().map(&column), &mut self.0) {
-            (None, Representation::Total(total)) => return *total += i128::from(diff),
+            (None, Representation::Total(total)) => {
+                *total += i128::from(diff);
+                return 0;
+            }
             (Some(Some(value)), _) => value,
-            _ => return,
+            _ => return 0,
         };
+        // A chunk of a multiset is about three quarters full.
+        let entry_bytes = || (V::size_bytes(value) + size_of::<(V, i64)>() / 3 + size_of::<i64>()) as isize;
         match &mut self.0 {
             Representation::Total(total) => {
                 let number = if accumulator.fold == Fold::Present { 1 } else { V::integer(value) };
@@ -128,19 +151,21 @@ impl<V: Value> Retractable<V> {
                 let bits = V::integer(value) | 1 << 64;
                 counts.iter_mut().enumerate().for_each(|(bit, count)| *count += (bits >> bit & 1) as i64 * diff);
             }
-            Representation::Values(values) => _ = values.add(V::owned(value), diff),
+            Representation::Values(values) => return values.add_counting(V::owned(value), diff) * entry_bytes(),
             Representation::Frequencies(bag) => {
                 let before = bag.values.add(V::owned(value), diff);
                 for (count, change) in [(before, -1), (before + diff, 1)].into_iter().filter(|(count, _)| *count != 0) {
                     bag.by_count.add((Reverse(count), V::owned(value)), change);
                 }
+                return (isize::from(before + diff != 0) - isize::from(before != 0)) * 2 * entry_bytes();
             }
             Representation::User(aggregate) => {
                 if let Some(args) = (0..accumulator.args.len()).map(arg).collect::<Option<Vec<_>>>() {
-                    aggregate.add(accumulator, V::pack(&args), diff);
+                    return aggregate.add(accumulator, V::pack(&args), diff) * args.len() as isize * entry_bytes();
                 }
             }
         }
+        0
     }
 
     /// Returns the accumulator's result for the rows that it holds.

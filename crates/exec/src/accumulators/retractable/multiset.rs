@@ -52,6 +52,31 @@ impl<V: Ord> Multiset<V> {
         self.0.iter().flat_map(|chunk| &chunk.entries)
     }
 
+    /// Iterates over the distinct values that are less than `value`, from the greatest down, and over the others in
+    /// order.
+    pub fn around<'a>(
+        &'a self,
+        value: &V,
+    ) -> (impl Iterator<Item = &'a (V, i64)> + use<'a, V>, impl Iterator<Item = &'a (V, i64)> + use<'a, V>) {
+        let (earlier, rest) = self.0.split_at(self.0.partition_point(|chunk| chunk.entries[0].0 <= *value).max(1) - 1);
+        let entries = rest.first().map_or(&[][..], |chunk| &chunk.entries);
+        let (less, others) = entries.split_at(entries.partition_point(|(known, _)| known < value));
+        let earlier = earlier.iter().flat_map(|chunk| &chunk.entries);
+        let later = rest.iter().skip(1).flat_map(|chunk| &chunk.entries);
+        (earlier.chain(less).rev(), others.iter().chain(later))
+    }
+
+    /// Returns true if there is no value.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Adds `diff` to a value's count, and returns by how much that changes the number of distinct values.
+    pub fn add_counting(&mut self, value: V, diff: i64) -> isize {
+        let before = self.add(value, diff);
+        isize::from(before + diff != 0) - isize::from(before != 0)
+    }
+
     /// Iterates over the values in order, repeating each as often as its count says.
     pub fn copies(&self) -> impl Iterator<Item = &V> {
         self.iter().flat_map(|(value, count)| std::iter::repeat_n(value, (*count).max(0) as usize))

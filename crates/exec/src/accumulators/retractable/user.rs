@@ -35,14 +35,15 @@ impl<V: Value> UserAggregate<V> {
         accumulator.user.as_ref().is_some_and(|function| function.has_inverse()) && !self.state.has_failed()
     }
 
-    pub fn add(&mut self, accumulator: &Accumulator, row: V, diff: i64) {
+    /// Adds `diff` copies of a row, and returns by how much that changes the number of distinct rows.
+    pub fn add(&mut self, accumulator: &Accumulator, row: V, diff: i64) -> isize {
         if let Some(function) = accumulator.user.as_ref().filter(|_| self.is_current(accumulator)) {
             let change = state_of(accumulator, [(&row, diff.abs())].into_iter());
             // A row may be retracted before it is added, so there must be a state to retract it from.
             self.state.begin(function);
             self.state.merge(&change, diff < 0);
         }
-        self.rows.add(row, diff);
+        self.rows.add_counting(row, diff)
     }
 
     /// Returns the state in its portable form.

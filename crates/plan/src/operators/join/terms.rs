@@ -102,8 +102,7 @@ fn shifted(time: &Expr) -> Option<(Expr, i64)> {
 /// over its own side's columns.
 pub(super) fn across(conjunct: &Expr, width: usize) -> Option<(Op, Expr, Expr)> {
     match (&conjunct.kind, &conjunct.args[..]) {
-        // Times of two precisions are compared as the finer, and only past its range as the coarser.
-        (Kind::Op(Op::Coalesce), [near, far]) if near.kind == far.kind && near.args.first()?.ty.is_temporal() => {
+        _ if let Some(near) = conjunct.at_finer_precision() => {
             let strict = |arg: &Expr| {
                 if arg.kind == Kind::Op(Op::TryCast) {
                     Expr { kind: Kind::Op(Op::Cast), ..arg.clone() }

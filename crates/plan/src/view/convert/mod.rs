@@ -4,6 +4,7 @@
 
 mod clock;
 mod purity;
+mod timed;
 
 use std::collections::BTreeSet;
 
@@ -11,12 +12,11 @@ use arrow::datatypes::DataType;
 use tailrace_common::{Error, Result, find_or_push};
 use tailrace_expr::{self as expr, Expr, SortKey};
 
-use self::clock::by_clock;
 use self::purity::{refuse_volatile, volatile};
 use super::{Expansion, Folding, Op, Relation, columns, fresh_id, magic, substitute};
 use crate::operators::join::{Join, JoinKind, TimeBound};
 use crate::operators::layer::JobLimits;
-use crate::operators::node::{Aggregate, Node, Plan, Sort};
+use crate::operators::node::{self, Aggregate, Node, Plan, Sessions, Sort};
 use crate::operators::over::{Over, Rank, Trigger};
 use crate::operators::watermark;
 use crate::settings::Settings;
@@ -148,22 +148,29 @@ impl Converter<'_> {
                 let wanted =
                     |(at, expr): (usize, &Expr)| if needs.contains(&at) { expr.clone() } else { Expr::null(&expr.ty) };
                 let outputs: Vec<Expr> = exprs.iter().enumerate().map(wanted).collect();
-                Ok(self.convert(&plan.inputs[0], &reads(&outputs))?.project(outputs))
+                clock::project(self.convert(&plan.inputs[0], &reads(&outputs))?, &outputs)
             }
             Node::Filter(condition) => {
-                let mut rows = self.convert(&plan.inputs[0], &(needs | &reads([condition])))?;
-                for conjunct in condition.clone().conjuncts() {
-                    rows = if conjunct.reads_clock() {
-                        by_clock(rows, needs, condition, conjunct)?
-                    } else {
-                        rows.filter(vec![conjunct])
-                    };
-                }
-                Ok(rows)
+                clock::filter(self.convert(&plan.inputs[0], &(needs | &reads([condition])))?, needs, condition)
             }
             Node::Unnest { list, outer } => self.expand(plan, needs, list, |list| Expansion::Unnest(list, *outer)),
-            Node::Window(time, windows) if !windows.are_counts() && windows.fill == 0 => {
-                self.expand(plan, needs, time, |time| Expansion::Windows(time, *windows))
+            Node::Window(time, windows) if !windows.are_counts() => {
+                self.expand(plan, needs, time, |time| Expansion::Windows(time, windows.unfilled()))
+            }
+            Node::Sessions(sessions) => {
+                let (input, read) = (&plan.inputs[0], reads(sessions.keys.iter().chain([&sessions.time])));
+                let needs = needs.range(..input.columns.len()).copied().chain(read).collect();
+                Ok(timed::with_sessions(self.convert(input, &needs)?, sessions))
+            }
+            Node::Join(join)
+                if let (TimeBound::Nearest { forward, strict, .. }, Some(times)) = (join.time_bound, &join.times) =>
+            {
+                let ([left, right], width) = ([&plan.inputs[0], &plan.inputs[1]], plan.inputs[0].columns.len());
+                let used = needs | &reads(&join.rest);
+                let used = used.range(..width).copied().chain(reads(join.keys[0].iter().chain([&times[0]]))).collect();
+                // Which of the right rows of one time is taken goes by all their values.
+                let sides = [self.convert(left, &used)?, self.convert(right, &(0..right.columns.len()).collect())?];
+                Ok(timed::asof_join(sides, join, times, forward, strict))
             }
             Node::SequenceNumber => {
                 let width = plan.inputs[0].columns.len();
@@ -186,7 +193,14 @@ impl Converter<'_> {
                 }
                 self.join(plan, needs, *kind, keys, rest.clone())
             }
-            Node::Aggregate(aggregate) if aggregate.sessions.is_none() => self.aggregate(plan, needs, aggregate),
+            Node::Aggregate(aggregate) => match aggregate.sessions.clone() {
+                None => self.aggregate(plan, &plan.inputs[0], needs, aggregate),
+                Some((time, gap)) => {
+                    let added = node::bounds(&time.ty);
+                    let sessions = Node::Sessions(Sessions { keys: aggregate.keys.clone(), time, gap });
+                    self.aggregate(plan, &plan.inputs[0].clone().above(sessions, added), needs, aggregate)
+                }
+            },
             Node::Over(over) => self.over(&plan.inputs[0], needs, (**over).clone(), &types(plan)),
             Node::Sort(Sort { offset: 0, limit: None, .. }) => self.convert(&plan.inputs[0], needs),
             Node::Sort(Sort { keys, offset, limit }) => {
@@ -211,10 +225,10 @@ impl Converter<'_> {
                 let definitions = plan.inputs.iter().map(whole).collect::<Result<_>>()?;
                 Ok(Relation::new(Op::Recursive(*which, self.settings.recursion_limit), definitions, types(plan)))
             }
-            Node::Window(..) | Node::Join(_) | Node::Aggregate(_) | Node::Sessions(_) | Node::Counts(..) => Err(
-                Error::unsupported("keeping up SESSION, COUNT_WINDOW, FILL or a join by time over rows that change")
-                    .hint("read a stream instead of a table, or run it as a one-off SELECT"),
-            ),
+            Node::Window(..) | Node::Join(_) | Node::Counts(..) => {
+                Err(Error::unsupported("keeping up COUNT_WINDOW or an interval join over rows that change")
+                    .hint("read a stream instead of a table, or run it as a one-off SELECT"))
+            }
         }
     }
 
@@ -313,35 +327,50 @@ impl Converter<'_> {
         Ok(joined.project(spread(plan, if kind.pairs() { &used } else { &side_needs[0] })))
     }
 
-    fn aggregate(&mut self, plan: &Plan, needs: &ColumnSet, aggregate: &Aggregate) -> Result<Relation> {
-        let input = &plan.inputs[0];
+    fn aggregate(&mut self, plan: &Plan, input: &Plan, needs: &ColumnSet, aggregate: &Aggregate) -> Result<Relation> {
         let mut row = RowBuilder::default();
         let keys: Vec<Expr> = aggregate.keys.iter().map(|key| row.column(key)).collect();
-        let results = keys.len()..keys.len() + aggregate.accumulators.len();
+        let (results, first_bound) = (keys.len()..keys.len() + aggregate.accumulators.len(), row.0.len());
+        let given = |which: usize| match aggregate.sessions {
+            Some(_) => Some(input.column(plan.inputs[0].columns.len() + which)),
+            None => bounds(input).find(|(other, _)| *other == which).map(|(_, bound)| bound),
+        };
         let bound = |(which, column): (usize, &crate::source::Column)| {
-            bounds(input)
-                .find(|(other, _)| *other == which)
-                .map_or(Expr::null(&column.ty), |(_, bound)| row.column(&bound))
+            given(which).map_or(Expr::null(&column.ty), |bound| row.column(&bound))
         };
         let bounds: Vec<Expr> = plan.columns[results.end..].iter().enumerate().map(bound).collect();
-        let key_count = row.0.len();
+        let (key_count, filled) = (row.0.len(), aggregate.windows.filter(|windows| windows.fill > 0));
         let mut accumulators =
             if needs.range(results).next().is_some() { aggregate.accumulators.clone() } else { vec![] };
         // Arguments stand after the keys, even if they are keys too.
         let mut args = RowBuilder::default();
         for arg in accumulators
             .iter_mut()
-            .filter(|accumulator| key_count == 0 || !accumulator.counts_rows())
+            .filter(|accumulator| key_count == 0 || filled.is_some() || !accumulator.counts_rows())
             .flat_map(|accumulator| &mut accumulator.args)
         {
             *arg = args.column(arg);
         }
         let values = [row.0, args.0].concat();
-        let mut rows = self.convert(input, &reads(&values))?.project(values);
-        if key_count == 0 {
-            // An extra row that no accumulator counts keeps the one group in existence.
-            let nothing = Relation::row(rows.types.iter().map(Expr::null).collect());
-            rows = Relation::union(vec![rows, nothing]);
+        let mut rows = clock::project(self.convert(input, &reads(&values))?, &values)?;
+        let key_columns = columns(&rows.types[..key_count]);
+        let empty_groups = match filled {
+            Some(windows) => {
+                let which = bounds.iter().position(|bound| bound.as_column() == Some(first_bound));
+                let from_start = which.and_then(|which| windows.distance_from_start(which)).ok_or_else(|| {
+                    Error::unsupported("keeping up FILL over rows that change, on the clock of a time zone")
+                        .hint("cast the time to TIMESTAMP, or run it as a one-off SELECT")
+                        .near("fill")
+                })?;
+                let (groups, times) = (rows.clone().project(key_columns.clone()), self.window_times(input)?);
+                Some(timed::empty_windows(groups, (first_bound, from_start), &windows, times)?)
+            }
+            None => (key_count == 0).then(|| Relation::row(vec![])),
+        };
+        if let Some(groups) = empty_groups {
+            // An extra row that no accumulator counts keeps a group in existence.
+            let nothing = key_columns.into_iter().chain(rows.types[key_count..].iter().map(Expr::null)).collect();
+            rows = Relation::union(vec![rows, groups.project(nothing)]);
         }
         let types = rows.types[..key_count]
             .iter()
@@ -356,6 +385,16 @@ impl Converter<'_> {
         let outputs =
             keys.into_iter().chain(aggregate.accumulators.iter().enumerate().map(result)).chain(bounds).collect();
         Ok(Relation::new(Op::Fold(key_count, Folding::Groups(accumulators).into()), vec![rows], types).project(outputs))
+    }
+
+    /// Returns the times, as BIGINTs, of the rows that the topmost windows in `plan` are given.
+    fn window_times(&mut self, plan: &Plan) -> Result<Relation> {
+        match (&plan.node, plan.inputs.first()) {
+            (Node::Window(time, _), Some(input)) => {
+                Ok(self.convert(input, &reads([time]))?.project(vec![time.clone().retype(DataType::Int64)]))
+            }
+            (_, input) => self.window_times(input.ok_or_else(|| Error::internal("FILL has no windows"))?),
+        }
     }
 
     /// Converts an `OVER`. `types` are those of the input's columns and then of the results.
@@ -391,8 +430,8 @@ impl Converter<'_> {
             values = columns(&self::types(&input));
         }
         let read = reads(&values);
-        let rows =
-            if top.is_some() { self.feed(&input, &read, top) } else { self.convert(&input, &read) }?.project(values);
+        let rows = if top.is_some() { self.feed(&input, &read, top) } else { self.convert(&input, &read) }?;
+        let rows = clock::project(rows, &values)?;
         outputs.extend(columns(&types[width..]).iter().map(|result| result.renumber(|at| rows.types.len() + at)));
         let types = [&rows.types[..], &types[width..]].concat();
         let folding = Folding::Over { over: over.into(), appends };

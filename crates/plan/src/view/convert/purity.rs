@@ -18,7 +18,7 @@ pub(super) fn volatile(expr: &Expr) -> Option<&str> {
 pub(super) fn refuse_volatile(relation: &Relation) -> Result<()> {
     match relation.post_order().into_iter().flat_map(exprs).find_map(volatile) {
         Some(name) => Err(Error::unsupported(format!("{name}() over rows that change"))
-            .hint("its value would differ when a row is taken back; now() may stand in a comparison in WHERE")
+            .hint("its value would differ when a row is taken back; now() may stand in a comparison")
             .near(name)),
         None => Ok(()),
     }

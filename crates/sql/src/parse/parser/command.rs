@@ -6,7 +6,7 @@ use tailrace_common::{Error, Result};
 
 use super::StatementParser;
 use crate::parse::tokens::is_word;
-use crate::statement::{AccessMode, Command, Pairs, Statement};
+use crate::statement::{AccessMode, Command, Isolation, Pairs, Statement, TransactionControl, TransactionModes};
 
 /// The settings that SQL names with words of its own.
 const SPELLINGS: [(&str, &str); 5] = [
@@ -44,13 +44,8 @@ impl StatementParser<'_> {
 
     /// Parses a statement that acts on the session, if one comes next.
     pub(super) fn session_statement(&mut self) -> Result<Option<Statement>> {
-        let command = if self.take_any(&["begin", "start"]) {
-            self.take_any(&["work", "transaction"]);
-            return Ok(Some(Statement::Begin(self.transaction_modes()?)));
-        } else if self.take_any(&["commit", "end"]) {
-            return self.end_transaction(Statement::Commit).map(Some);
-        } else if self.take_any(&["rollback", "abort"]) {
-            return self.end_transaction(Statement::Rollback).map(Some);
+        let command = if let Some(control) = self.transaction_control()? {
+            return Ok(Some(Statement::Transaction(control)));
         } else if self.take_word("set") {
             return self.set().map(Some);
         } else if self.take_word("show") {
@@ -60,10 +55,6 @@ impl StatementParser<'_> {
             Command::ResetAll
         } else if self.take_word("reset") {
             Command::Set { name: self.setting_name()?, value: None, is_local: false }
-        } else if self.take_word("savepoint") {
-            Command::Savepoint(self.folded_name()?)
-        } else if self.take_any(&["release savepoint", "release"]) {
-            Command::Release(self.folded_name()?)
         } else if self.take_any(&["deallocate prepare", "deallocate"]) {
             Command::Deallocate(self.name_or_all()?)
         } else if self.take_word("discard") {
@@ -83,40 +74,64 @@ impl StatementParser<'_> {
         Ok(Some(Statement::Command(command)))
     }
 
-    /// Parses the modes of a transaction, and returns the last access mode among them.
-    fn transaction_modes(&mut self) -> Result<Option<AccessMode>> {
-        let mut mode = None;
+    fn transaction_control(&mut self) -> Result<Option<TransactionControl>> {
+        Ok(Some(if self.take_any(&["begin", "start"]) {
+            self.take_any(&["work", "transaction"]);
+            TransactionControl::Begin(self.transaction_modes()?)
+        } else if self.take_any(&["commit", "end"]) {
+            self.end_transaction(TransactionControl::Commit)?
+        } else if self.take_any(&["rollback", "abort"]) {
+            self.end_transaction(TransactionControl::Rollback)?
+        } else if self.take_word("savepoint") {
+            TransactionControl::Savepoint(self.folded_name()?)
+        } else if self.take_any(&["release savepoint", "release"]) {
+            TransactionControl::Release(self.folded_name()?)
+        } else {
+            return Ok(None);
+        }))
+    }
+
+    fn transaction_modes(&mut self) -> Result<TransactionModes> {
+        let mut modes = TransactionModes::default();
         loop {
             if self.take_words("read only") {
-                mode = Some(AccessMode::ReadOnly);
+                modes.access = Some(AccessMode::ReadOnly);
             } else if self.take_words("read write") {
-                mode = Some(AccessMode::ReadWrite);
+                modes.access = Some(AccessMode::ReadWrite);
             } else if self.take_words("isolation level") {
-                if self.parser.peek_keyword(SERIALIZABLE) || self.parser.peek_keyword(REPEATABLE) {
-                    return Err(self.unsupported("this isolation level").hint("transactions are READ COMMITTED"));
-                }
-                // As in PostgreSQL, READ UNCOMMITTED is READ COMMITTED, and DEFERRABLE means nothing at that level.
-                if !self.take_words("read uncommitted") {
-                    self.expect_words("read committed")?;
-                }
+                modes.isolation = Some(self.isolation()?);
             } else if !self.take_any(&["deferrable", "not deferrable"]) {
-                return Ok(mode);
+                return Ok(modes);
             }
             let _ = self.parser.consume_token(&Token::Comma);
         }
     }
 
+    fn isolation(&mut self) -> Result<Isolation> {
+        if self.parser.peek_keyword(SERIALIZABLE) {
+            return Err(self.unsupported("this isolation level").hint("use REPEATABLE READ, or SELECT ... FOR UPDATE"));
+        }
+        if self.take_words("repeatable read") {
+            return Ok(Isolation::RepeatableRead);
+        }
+        // As in PostgreSQL, READ UNCOMMITTED is READ COMMITTED, and DEFERRABLE means nothing below SERIALIZABLE.
+        if !self.take_words("read uncommitted") {
+            self.expect_words("read committed")?;
+        }
+        Ok(Isolation::ReadCommitted)
+    }
+
     /// Parses what follows `COMMIT` or `ROLLBACK`.
-    fn end_transaction(&mut self, statement: Statement) -> Result<Statement> {
+    fn end_transaction(&mut self, control: TransactionControl) -> Result<TransactionControl> {
         self.take_any(&["work", "transaction"]);
-        if matches!(statement, Statement::Rollback) && self.take_any(&["to savepoint", "to"]) {
-            return Ok(Statement::Command(Command::RollbackTo(self.folded_name()?)));
+        if matches!(control, TransactionControl::Rollback) && self.take_any(&["to savepoint", "to"]) {
+            return Ok(TransactionControl::RollbackTo(self.folded_name()?));
         }
         if self.take_words("and chain") {
             return Err(self.unsupported("AND CHAIN").hint("write BEGIN after it"));
         }
         self.take_words("and no chain");
-        Ok(statement)
+        Ok(control)
     }
 
     fn setting_name(&mut self) -> Result<String> {
@@ -132,8 +147,11 @@ impl StatementParser<'_> {
         if !is_local && !is_word(Some(self.parser.peek_nth_token_ref(1)), "authorization") {
             self.take_word("session");
         }
-        if is_default || self.take_word("transaction") {
-            return Ok(Statement::Command(Command::SetTransaction { mode: self.transaction_modes()?, is_default }));
+        if is_default {
+            return Ok(Statement::Command(Command::SetDefaultModes(self.transaction_modes()?)));
+        }
+        if self.take_word("transaction") {
+            return Ok(Statement::Transaction(TransactionControl::SetModes(self.transaction_modes()?)));
         }
         let name = self.setting_name()?;
         let _ = self.parser.consume_token(&Token::Eq) || self.take(&[TO]);

@@ -185,7 +185,7 @@ impl StatementParser<'_> {
         if emits_on_update && !self.take(&[ON, UPDATE]) {
             return Err(self.expected("ON UPDATE"));
         }
-        Ok(Query { body, emits_on_update })
+        Ok(Query::new(body, emits_on_update))
     }
 
     /// Parses a query, or a table's name, which stands for all its rows.
@@ -198,7 +198,7 @@ impl StatementParser<'_> {
             let span = self.parser.peek_token().span;
             name.push(ast::Ident { span, ..self.parse(|parser| parser.parse_identifier())? });
         }
-        Ok(Query { body: select_all_from(name), emits_on_update: false })
+        Ok(Query::new(select_all_from(name), false))
     }
 
     pub fn statement(&mut self) -> Result<Statement> {

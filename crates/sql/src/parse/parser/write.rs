@@ -207,7 +207,7 @@ impl StatementParser<'_> {
             *alias =
                 Some(ast::TableAlias { explicit: true, name: self.name()?.as_str().into(), columns: vec![], at: None });
         }
-        Ok((table, Query { body, emits_on_update: false }))
+        Ok((table, Query::new(body, false)))
     }
 
     /// Parses `SET` with its assignments, and the `WHERE` after them.

@@ -11,11 +11,12 @@ use tailrace_common::Result;
 use tailrace_exec::accumulators::Arguments;
 use tailrace_exec::accumulators::queues::{self, BatchWork, KeyWork, Queues, Span, entry, gather};
 use tailrace_exec::batch::Batch;
-use tailrace_exec::columns::{integer_lists, read_integer_lists};
+use tailrace_exec::columns::{column_bytes, integer_lists, read_integer_lists};
 use tailrace_exec::frame_bounds::{FrameBounds, RangeColumn};
-use tailrace_exec::memory::{Size, Spillable, vector_bytes};
+use tailrace_exec::memory::{Consumer, Size, Spillable, vector_bytes};
 use tailrace_exec::ranks::PeerGroup;
 use tailrace_exec::stages::StageContext;
+use tailrace_expr::aggregate::Fold;
 use tailrace_plan::job::Slot;
 use tailrace_plan::over::{self as plan, Rank};
 
@@ -27,7 +28,11 @@ use crate::operators::sort::order::PartitionedBatch;
 use crate::progress::Progress;
 use crate::state::portable::{Partials, StatePart};
 
+/// The copies of a list that exist while it is made and converted.
+const LIST_COPIES: usize = 3;
+
 pub struct OverOperator {
+    consumer: Arc<Consumer>,
     plan: plan::Over,
     results: Vec<Slot>,
     /// The slots that the pipeline after the operator reads, in ascending order.
@@ -52,6 +57,7 @@ impl OverOperator {
         };
         OverOperator {
             partitioner: KeyPartitioner::new(context, plan, plan.key_lifetime(), simd),
+            consumer: context.consumer.clone(),
             results: context.results.clone(),
             needs: context.needs.clone(),
             dense: vec![],
@@ -118,6 +124,13 @@ impl OverOperator {
             let wanted =
                 UInt32Array::from_iter_values(positions.values().iter().map(|position| wanted[*position as usize]));
             for (accumulator, queue) in accumulators.iter().zip(queues) {
+                // Each row gets a list of all the values of its frame.
+                if accumulator.fold == Fold::Bag && accumulator.asks.is_empty() {
+                    let value_bytes =
+                        column_bytes(partitioned.batch.value(&accumulator.args[0])?) / wanted.len().max(1);
+                    let values: usize = spans_of(*frame).iter().map(|span| (span.end - span.start) as usize).sum();
+                    self.consumer.allow(values.saturating_mul(value_bytes * LIST_COPIES))?;
+                }
                 results.push(take(
                     &queue.run(&Arguments::new(accumulator, &partitioned.batch)?, &batch_work)?,
                     &wanted,

@@ -110,7 +110,7 @@ impl Scheduler {
     /// If some input is pushed to, the first epoch ends even if no row has come.
     pub fn new(partitions: Vec<TrackedPartition>, one_by_one: bool, context: SchedulerContext) -> Scheduler {
         let workers = context.workers.threads();
-        let starts_at_once = context.scans.iter().any(|scan| scan.table.source.is_pushed());
+        let starts_at_once = context.scans.iter().any(|scan| scan.table.source.pushed().is_some());
         let unread = || partitions.iter().enumerate().filter(|(_, partition)| !partition.has_ended());
         let state = SchedulerState {
             ready: unread()
@@ -198,7 +198,7 @@ impl Scheduler {
             state.send_statuses(context);
             let is_polled = |partition: &usize| {
                 let scan = &context.scans[state.partitions[*partition].input];
-                !scan.table.source.is_pushed() || scan.has_timer()
+                scan.table.source.pushed().is_none() || scan.has_timer()
             };
             return Task::Wait { polling: state.sleeping.has_timer() || state.pending.iter().any(is_polled) };
         }

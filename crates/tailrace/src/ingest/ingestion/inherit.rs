@@ -3,10 +3,11 @@
 //! An edited view is rebuilt if its inputs can be read again. If they cannot, it keeps its rows and its job's state, as
 //! far as the edit leaves their meaning the same. It never loses them unless the user says so.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tailrace_common::{Error, Result};
 use tailrace_plan::job::Job;
@@ -15,16 +16,17 @@ use tailrace_plan::source::Source;
 use tailrace_plan::view::{Feed, Op};
 use tailrace_storage::{Edit, Segments, Store};
 use tailrace_stream::{Durability, Manifest};
-use tailrace_views::{Arrangement, Changes, Committer, consolidate};
+use tailrace_views::{Arrangement, Changes, Commit, consolidate};
 use tempfile::TempDir;
 
 use super::{Maintenance, ViewIngestion};
+use crate::recovery::diffs;
 use crate::recovery::{CheckpointKind, CheckpointStore, Owner, results_of};
 use crate::runtime::context::StatementContext;
 use crate::runtime::job::Step;
 use crate::runtime::job::plan_job;
+use crate::runtime::locks::LockOwner;
 use crate::runtime::{Ingestion, TICK};
-use crate::tables::diffs;
 
 /// The key in the state folder under which [`ViewHistory::computation`] is stored.
 const COMPUTATION: &str = "computation";
@@ -59,8 +61,8 @@ impl Inputs {
         };
         Inputs {
             are_repeatable: all(|source| source.is_repeatable()),
-            are_pushed: all(|source| source.is_pushed()),
-            are_resumable: all(|source| source.is_repeatable() || source.is_pushed()),
+            are_pushed: all(|source| source.pushed().is_some()),
+            are_resumable: all(|source| source.is_repeatable() || source.pushed().is_some()),
         }
     }
 }
@@ -74,20 +76,29 @@ pub struct Scratch {
 
 /// The state that a view's job starts from.
 #[derive(Default)]
-pub struct Start<'a> {
+pub struct Start {
     pub checkpoints: Option<CheckpointStore>,
     pub durability: Option<Durability>,
     /// The rows that each feed has given so far. This is empty if the job starts afresh.
     pub rows: Vec<Changes>,
     pub scratch: Option<Arc<Scratch>>,
-    /// The write lock, which keeps rows from being pushed between the predecessor's checkpoint and the start of the new
+    /// The locks that keep rows from being pushed between the predecessor's checkpoint and the start of the new
     /// job.
-    pub writes: Option<MutexGuard<'a, ()>>,
+    pub writes: Option<LockOwner>,
 }
 
 /// Describes the rows of each feed. The descriptions must stay the same for stored rows to be kept.
 pub fn results(feeds: &[Feed]) -> Vec<String> {
     feeds.iter().zip(1..).map(|(feed, number)| results_of(&format!("input {number}"), &feed.plan)).collect()
+}
+
+/// Returns the ids of the pushed streams that some feeds read.
+pub fn streams(feeds: &[Feed]) -> BTreeSet<u64> {
+    fn of_plan(plan: &Plan) -> Vec<u64> {
+        let scanned = if let Node::Scan(table, _) = &plan.node { table.source.pushed() } else { None };
+        scanned.into_iter().chain(plan.inputs.iter().flat_map(of_plan)).collect()
+    }
+    feeds.iter().flat_map(|feed| of_plan(&feed.plan)).collect()
 }
 
 pub fn collection(owner: &Owner, feed: usize) -> String {
@@ -101,15 +112,15 @@ fn needs_drop(name: &str, reason: &str) -> Error {
         .near(name)
 }
 
-impl<'a> Start<'a> {
+impl Start {
     /// Finds the state for the job whose outputs are some `feeds` of an arrangement. `bound` are their plans.
     pub fn find(
         arrangement: &Arrangement,
         feeds: &[Feed],
         bound: &[Plan],
         maintenance: Maintenance,
-        context: &'a StatementContext,
-    ) -> Result<Start<'a>> {
+        context: &StatementContext,
+    ) -> Result<Start> {
         let mut start = Start::default();
         let mut inherited = None;
         // With no state folder, the view's rows are all that is left of what it was fed, so the view must be just its
@@ -129,19 +140,19 @@ impl<'a> Start<'a> {
         let job = plan_job(bound, true, context)?;
         let mut mismatch = None;
         if let Some((name, predecessor)) = predecessor {
-            start.writes = Some(context.lock_writes()?);
-            let committer = context.runtime.views.committer(context.interrupt())?;
+            let read = &predecessor.lock().streams | &streams(feeds);
+            start.writes = Some(context.lock_streams(&read)?);
             let mut old = predecessor.lock();
             mismatch = old.mismatch(&job, feeds).map(|reason| needs_drop(name, &reason));
             match maintenance.owner {
                 _ if old.has_read_nothing() => mismatch = None,
                 Some(owner) if old.run.is_some() && old.inputs.are_resumable => {
-                    inherited = Some(old.copy_to(owner, committer)?)
+                    inherited = Some(old.copy_to(owner, context)?)
                 }
                 _ if old.inputs.are_repeatable => mismatch = None,
                 _ if let Some(mismatch) = mismatch => return Err(mismatch),
                 _ if !old.inputs.are_resumable => return Err(needs_drop(name, "it reads a pipe or a connection")),
-                None if old.manifest.is_some() && can_hand_over => old.hand_over(&mut start, committer, context)?,
+                None if old.manifest.is_some() && can_hand_over => old.hand_over(&mut start, context)?,
                 _ => return Err(needs_drop(name, "with no state folder, the rows under its query are not kept")),
             }
         }
@@ -230,19 +241,20 @@ impl ViewIngestion {
 
     /// Takes a checkpoint, and commits a copy of it and of the stored rows for `successor`. Returns the rows of each
     /// feed.
-    fn copy_to(&mut self, successor: &Owner, mut committer: Committer) -> Result<std::vec::IntoIter<StoredRows>> {
+    fn copy_to(&mut self, successor: &Owner, context: &StatementContext) -> Result<std::vec::IntoIter<StoredRows>> {
+        let mut commit = Commit::default();
         let mut save = || {
             self.run.as_mut().map_or(Ok(false), |run| self.coordinator.request_now(run))?;
             while self.coordinator.is_awaited() && self.run.is_some() {
-                self.take(&mut committer)?;
+                self.take(&mut commit)?;
                 std::thread::sleep(Duration::from_millis(1));
             }
             self.coordinator.wait()
         };
         let saved = save();
-        self.note(saved.clone(), &mut committer);
-        committer.commit().and(saved)?;
-        drop(committer);
+        self.note(saved.clone(), &mut commit);
+        context.runtime.views.commit(commit);
+        saved?;
         let store = &successor.state.store;
         let mut edits = vec![];
         let mut rows = vec![];
@@ -266,10 +278,10 @@ impl ViewIngestion {
 
     /// Writes a checkpoint to a temporary folder for `start`, when there is no state folder. No row may be pushed
     /// meanwhile.
-    fn hand_over(&mut self, start: &mut Start, mut committer: Committer, context: &StatementContext) -> Result<()> {
-        self.drain(&mut committer);
-        committer.commit()?;
-        drop(committer);
+    fn hand_over(&mut self, start: &mut Start, context: &StatementContext) -> Result<()> {
+        let mut commit = Commit::default();
+        self.drain(&mut commit);
+        context.runtime.views.commit(commit);
         let stopped = || Error::internal("a view's job has stopped");
         let scratch = match &self.scratch {
             Some(scratch) => scratch.clone(),
@@ -294,7 +306,7 @@ impl ViewIngestion {
         }
         self.feed_inputs[0].unfed.extend(late_rows.iter().cloned());
         let id = self.arrangement.upgrade().ok_or_else(stopped)?.id;
-        start.rows = vec![[context.runtime.views.latest()().arrangement(id)?.changes(), late_rows].concat()];
+        start.rows = vec![[context.runtime.views.read(id, context.interrupt())?.changes(), late_rows].concat()];
         let segments = scratch.store.segments.clone();
         let resume = Some(Arc::new(manifest.clone()));
         start.durability = Some(Durability { segments, resume, may_drop: false });

@@ -1,32 +1,33 @@
 //! Takes the results of a job that never ends into views.
 //!
-//! Only a thread that holds the views' committer takes results. A write to a stream takes all the results that it
-//! causes into its own commit. The view's ingestion thread takes those that no write causes, such as the rows of a file
-//! or a timer.
+//! A write to a stream takes all the results that it causes into a commit. The view's ingestion thread takes those that
+//! no write causes, such as the rows of a file or a timer.
 //!
 //! With a state folder, each checkpoint of the job is committed with the changes that it has fed since the last.
 
 mod inherit;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tailrace_common::{Result, types};
+use tailrace_exec::memory::{Meter, Size};
 use tailrace_plan::node::Plan;
 use tailrace_plan::view::Feed;
 use tailrace_storage::Edit;
 use tailrace_stream::Durability;
 use tailrace_stream::{Execution, Manifest, Ranker};
-use tailrace_views::{Arrangement, Committer};
+use tailrace_views::{Arrangement, Commit};
 
 use self::inherit::{Inputs, Scratch, Start};
 use super::feed::{FeedInput, FeedLog, unsaved};
 use crate::recovery::{CheckpointStore, Owner};
 use crate::runtime::context::StatementContext;
-use crate::runtime::coordinator::{CheckpointCoordinator, Commit};
+use crate::runtime::coordinator::{CheckpointCommit, CheckpointCoordinator};
 use crate::runtime::job::{RunningJob, Step};
-use crate::runtime::{Ingestion, TICK};
+use crate::runtime::{Ingestion, PushedJob, TICK};
 
 pub use self::inherit::ViewHistory;
 
@@ -44,6 +45,8 @@ pub struct Maintenance<'a> {
     pub owner: Option<&'a Owner>,
     /// The view's relation to earlier ones of its name, if it is a materialized view.
     pub history: Option<ViewHistory<'a>>,
+    /// Whether the view is being restored. It is then built in the background, and its first reader waits for it.
+    pub is_restored: bool,
 }
 
 /// The job that feeds a view, and the inputs of the view that its results go to.
@@ -53,6 +56,10 @@ pub struct ViewIngestion {
     arrangement: Weak<Arrangement>,
     feed_inputs: Vec<FeedInput>,
     retention_nanos: i128,
+    /// The meter of the rows that are retained.
+    meter: Meter,
+    /// The ids of the pushed streams that the job reads.
+    pub streams: BTreeSet<u64>,
     coordinator: CheckpointCoordinator,
     owner: Option<Owner>,
     /// `inputs` and `results` tell whether the job of a replacement can take over this job's state.
@@ -77,6 +84,7 @@ impl ViewIngestion {
     ) -> Result<ViewIngestion> {
         let Start { checkpoints, durability, rows, scratch, writes } =
             Start::find(arrangement, feeds, bound, maintenance, context)?;
+        const CURE: &str = "shorten its retention";
         let can_hand_over = checkpoints.is_none() && durability.is_some();
         let run = launch(durability)?;
         drop(writes);
@@ -95,6 +103,7 @@ impl ViewIngestion {
                 id,
                 has_op,
                 retained,
+                retained_bytes: 0,
                 unfed: rows.next().unwrap_or_default(),
                 log: None,
                 ranker,
@@ -107,13 +116,15 @@ impl ViewIngestion {
         }
         // The `rejects` files are not cut back to the checkpoint, since others may write to the same files.
         let mut coordinator = CheckpointCoordinator::new(checkpoints, &[], maintenance.owner.is_some(), context);
-        coordinator.begin(Some(&run), Commit { edits, ..Commit::default() }, context)?;
+        coordinator.begin(Some(&run), CheckpointCommit { edits, ..CheckpointCommit::default() }, context)?;
         Ok(ViewIngestion {
             manifest: can_hand_over.then(|| run.results.origin().clone()),
             run: Some(run),
             arrangement: Arc::downgrade(arrangement),
             feed_inputs,
             retention_nanos: maintenance.retention_nanos.unwrap_or(0),
+            meter: Meter::alone(&context.budget, format!("the rows that {} retains", arrangement.name), CURE),
+            streams: inherit::streams(feeds),
             coordinator,
             owner: maintenance.owner.cloned(),
             inputs: Inputs::of(feeds),
@@ -127,16 +138,34 @@ impl ViewIngestion {
         self.run.as_ref().map(|run| run.results.execution())
     }
 
-    fn note(&mut self, outcome: Result<()>, committer: &mut Committer) {
+    /// Returns the ids of the view's inputs that the job's results go to.
+    pub fn feeds(&self) -> Vec<u64> {
+        self.feed_inputs.iter().map(|input| input.id).collect()
+    }
+
+    /// Describes the job to the writers of its streams, if it reads nothing else that goes on.
+    pub fn as_pushed(&self, ingestion: Weak<Mutex<dyn Ingestion>>) -> Option<PushedJob> {
+        let run = self.run.as_ref().filter(|run| run.results.execution().is_pushed())?;
+        let lookups = || run.held.iter().map(|view| (**view).as_ref());
+        Some(PushedJob {
+            ingestion,
+            streams: self.streams.iter().copied().collect(),
+            feeds: self.feeds(),
+            lookups: lookups().map(|arrangement| arrangement.id).collect(),
+            looked_up_inputs: lookups().flat_map(|arrangement| arrangement.inputs()).copied().collect(),
+        })
+    }
+
+    fn note(&mut self, outcome: Result<()>, commit: &mut Commit) {
         if let Err(error) = outcome {
-            self.feed_inputs.iter().for_each(|input| committer.fail(input.id, &error));
+            self.feed_inputs.iter().for_each(|input| commit.fail(input.id, &error));
             if let Some(run) = self.run.take() {
                 *run.context.guard.query.failure.lock() = Some(error);
             }
         }
     }
 
-    fn take(&mut self, committer: &mut Committer) -> Result<()> {
+    fn take(&mut self, commit: &mut Commit) -> Result<()> {
         let (Some(run), began) = (&mut self.run, Instant::now()) else { return Ok(()) };
         let parts = self.arrangement.upgrade().map_or(vec![], |arrangement| arrangement.parts().collect());
         let is_fed = |part: &Arc<Arrangement>| self.feed_inputs.iter().any(|input| part.reads(input.id));
@@ -145,7 +174,7 @@ impl ViewIngestion {
         let mut has_ended = false;
         for input in &mut self.feed_inputs {
             let unfed = std::mem::take(&mut input.unfed);
-            input.feed(unfed, committer);
+            input.feed(unfed, commit);
         }
         if self.feed_inputs.iter().flat_map(|input| &input.log).any(|log| log.unsaved_bytes > MOST_UNSAVED_BYTES) {
             self.coordinator.wait()?;
@@ -156,7 +185,7 @@ impl ViewIngestion {
             match self.coordinator.step_job(run, Instant::now())? {
                 Step::Rows(output, batch) => {
                     let changes = self.feed_inputs[output].take(&batch)?;
-                    self.feed_inputs[output].feed(changes, committer)
+                    self.feed_inputs[output].feed(changes, commit)
                 }
                 Step::Checkpoint(checkpoint) => {
                     self.coordinator.commit(checkpoint, unsaved(&mut self.feed_inputs, self.owner.clone()))?
@@ -178,10 +207,10 @@ impl ViewIngestion {
             }
         }
         if let Some(watermark) = execution.watermark_nanos() {
-            self.feed_inputs.iter_mut().for_each(|input| input.retire(watermark - self.retention_nanos, committer));
+            self.feed_inputs.iter_mut().for_each(|input| input.retire(watermark - self.retention_nanos, commit));
         }
         self.run.take_if(|_| has_ended);
-        Ok(())
+        self.meter.set(Size::pinned(self.feed_inputs.iter().map(|input| input.retained_bytes).sum()))
     }
 
     /// Stops the job after a last checkpoint.
@@ -202,29 +231,22 @@ impl ViewIngestion {
 }
 
 impl Ingestion for ViewIngestion {
-    fn is_pushed(&self) -> bool {
-        self.run.as_ref().is_some_and(|run| run.results.execution().is_pushed())
+    fn drain(&mut self, commit: &mut Commit) {
+        let taken = self.take(commit);
+        self.note(taken, commit)
     }
 
-    fn drain(&mut self, committer: &mut Committer) {
-        let taken = self.take(committer);
-        self.note(taken, committer)
-    }
-
-    fn save_before(&mut self, tables: &[u64], committer: &mut Committer) {
-        let looks_up =
-            |run: &RunningJob| run.held.iter().any(|view| tables.iter().any(|id| (**view).as_ref().reads(*id)));
+    fn save(&mut self, commit: &mut Commit) {
         let mut save = || {
-            while self.is_pushed()
-                && let Some(run) = self.run.as_mut().filter(|run| self.owner.is_some() && looks_up(run))
+            while let Some(run) = self.run.as_mut().filter(|_| self.owner.is_some())
                 && self.coordinator.request_now(run)?
             {
-                self.take(committer)?;
+                self.take(commit)?;
             }
             Ok(())
         };
         let saved = save();
-        self.note(saved, committer)
+        self.note(saved, commit)
     }
 }
 

@@ -19,10 +19,12 @@ use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::view::{Definition, Op, Relation, substitute};
 use tailrace_views::row::{self, Row};
-use tailrace_views::{ArrangementSnapshot, Bytes, Layout, Mapper, RangeFilter, RangeLookup, Snapshot, codec};
+use tailrace_views::{ArrangementSnapshot, Bytes, Layout, Mapper, RangeFilter, RangeLookup, codec};
 
 use super::Launcher;
+use super::read::Reads;
 use crate::ingest::Maintenance;
+use crate::tables::stored::no_snapshot;
 
 /// The side of a join that is looked up, as a filter and a projection of a base relation.
 struct LookupSide {
@@ -81,33 +83,32 @@ impl Launcher<'_> {
             ("a look-up", &[]),
             Maintenance::default(),
         )?;
-        let id = view.arrangement.id;
-        let latest = self.context.runtime.views.latest();
+        let latest = self.context.runtime.views.lookup(&view.arrangement);
+        if self.lines.is_none() {
+            // A commit may have come between the view's first rows and the start of the watch on it.
+            self.context.runtime.views.catch_up(view.arrangement.id, self.context.interrupt())?;
+        }
         let bounds = plan.range_bounds(above);
-        *plan = self.through(plan, &table, bounds, &view.arrangement.layout, &view.arrangement.name, move || {
-            latest().arrangement(id)
-        })?;
+        *plan = self.through(plan, &table, bounds, &view.arrangement.layout, &view.arrangement.name, latest)?;
         self.held.push(view);
         Ok(())
     }
 
     /// Rewrites a join with few probing rows to seek them in an index of a stored table. Returns false if there is no
     /// such index, or seeking would not pay.
-    pub fn lookup_snapshot(&self, plan: &mut Plan, snapshot: &Snapshot) -> Result<bool> {
+    pub fn lookup_snapshot(&self, plan: &mut Plan, reads: &mut Reads) -> Result<bool> {
         let (Node::HashJoin { keys, .. }, [rows, other]) = (&plan.node, &plan.inputs[..]) else { return Ok(false) };
         if !other.is_worth_seeking(&Vec::from_iter(keys.iter().map(|(_, key)| key.clone())), rows) {
             return Ok(false);
         }
         let Ok((_, table)) = self.looked_up(other, keys, JobLimits::default()) else { return Ok(false) };
         let Op::Stored(id) = table.base.op else { return Ok(false) };
-        let Some((index, layout)) = self.indexes(id, snapshot).into_iter().find(|(_, layout)| table.fits(layout))
-        else {
+        let Some(index) = self.indexes(id)?.into_iter().find(|index| table.fits(&index.layout)) else {
             return Ok(false);
         };
-        let found = self.rows_of(index, snapshot)?;
-        let name =
-            self.context.runtime.views.arrangement(index).map_or(String::new(), |arrangement| arrangement.name.clone());
-        *plan = self.through(plan, &table, vec![], &layout, &name, move || Ok(found.clone()))?;
+        let rows = reads.of(&index);
+        let snapshot = move || rows.get().cloned().ok_or_else(no_snapshot);
+        *plan = self.through(plan, &table, vec![], &index.layout, &index.name, snapshot)?;
         Ok(true)
     }
 

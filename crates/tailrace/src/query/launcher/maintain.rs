@@ -9,14 +9,14 @@ use tailrace_exec::memory::{Meter, Size};
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::Plan;
 use tailrace_plan::view::{Definition, Feed};
-use tailrace_views::Blueprint;
+use tailrace_views::{Blueprint, Commit};
 
 use super::Launcher;
 use crate::ingest::{MaintainedView, Maintenance, ViewHistory, ViewIngestion};
+use crate::recovery::diffs::{batch_changes, changes_bytes};
 use crate::runtime::Ingestion;
 use crate::runtime::activity::QueryKind;
 use crate::runtime::job::plan_job;
-use crate::tables::diffs::{batch_changes, changes_bytes};
 
 impl Launcher<'_> {
     /// Starts to maintain a query. When this returns, the arrangement has all the rows of the inputs that end.
@@ -83,12 +83,7 @@ impl Launcher<'_> {
         {
             old.lock().refuse_loss(name)?;
         }
-        let began = blueprint.install(
-            views,
-            &Vec::from_iter(ending.iter().map(|feed| feed.id)),
-            &context.budget,
-            context.interrupt(),
-        )?;
+        let began = blueprint.install(views, &Vec::from_iter(ending.iter().map(|feed| feed.id)), &context.budget);
         let built = Vec::from_iter(arrangement.parts().filter(|part| blueprint.builds(part.id)));
         drop(blueprint);
         if !ending.is_empty() {
@@ -113,16 +108,21 @@ impl Launcher<'_> {
             let started = ViewIngestion::start(&arrangement, &unbounded, &bound, maintenance, &context, launch)?;
             ingestion = Some(Arc::new(Mutex::new(started)));
         }
-        let mut committer = views.go_live(&arrangement, began, context.interrupt())?;
         if let Some(ingestion) = &ingestion {
-            ingestion.lock().drain(&mut committer);
-            committer.commit()?;
-            let mut ingestions = context.runtime.ingestions.lock();
-            ingestions.retain(|other| other.strong_count() > 0);
-            ingestions.push(Arc::downgrade(ingestion) as _);
+            // No row is pushed between the results that this takes and those that writers take.
+            let streams = ingestion.lock().streams.clone();
+            let _locks = context.lock_streams(&streams)?;
+            let (mut locked, mut commit) = (ingestion.lock(), Commit::default());
+            locked.drain(&mut commit);
+            views.commit(commit);
+            let mut jobs = context.runtime.pushed_jobs.lock();
+            jobs.retain(|job| job.ingestion.strong_count() > 0);
+            jobs.extend(locked.as_pushed(Arc::downgrade(ingestion) as _).map(Arc::new));
         }
-        drop(committer);
-        built.iter().try_for_each(|part| part.check_memory())?;
+        if !maintenance.is_restored {
+            views.catch_up(arrangement.id, context.interrupt())?;
+            built.iter().try_for_each(|part| part.check_running().and_then(|()| part.check_memory()))?;
+        }
         MaintainedView::start(views, arrangement, ingestion)
     }
 }

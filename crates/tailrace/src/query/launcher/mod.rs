@@ -1,35 +1,43 @@
 //! Starts a plan. A job does all that it can, and reads stored tables as they are at one instant. Views do the rest for
 //! it: recursion, and lookups in what changes.
 
+mod lock;
 mod lookup;
 mod maintain;
+mod read;
 mod subscribe;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tailrace_common::{Error, Result, types};
 use tailrace_exec::Evaluator;
-use tailrace_expr::{Expr, Op};
+use tailrace_expr::Expr;
 use tailrace_plan::layer::JobLimits;
 use tailrace_plan::node::{Node, Plan};
-use tailrace_plan::source::Table;
 use tailrace_stream::Durability;
-use tailrace_views::{ArrangementSnapshot, Snapshot, chosen_keys};
 
 use super::cursor::Cursor;
-use crate::catalog::{Body, Catalog, Entry, EntryStatus};
+use crate::catalog::{Body, Entry, EntryStatus, SessionId, SharedCatalog};
 use crate::ingest::{MaintainedView, Maintenance};
 use crate::recovery::CheckpointStore;
 use crate::runtime::context::StatementContext;
 use crate::runtime::job::{RunningJob, plan_job};
 use crate::tables::stored;
-use crate::tables::transaction::{Transaction, Uncommitted};
+use crate::transaction::{Transaction, Uncommitted};
+
+/// The transaction that a statement runs in, and the catalog and the session in which that finds its tables.
+#[derive(Clone, Copy)]
+pub struct Within<'a> {
+    pub transaction: &'a Transaction,
+    pub catalog: &'a SharedCatalog,
+    pub session: SessionId,
+}
 
 pub struct Launcher<'a> {
     pub context: &'a StatementContext,
-    /// The uncommitted writes of the session's transaction. `stale` has the materialized views that those would change,
-    /// each with its query.
+    within: Option<Within<'a>>,
+    /// The uncommitted writes of the transaction. `stale` has the materialized views that those would change, each with
+    /// its query.
     uncommitted: Uncommitted,
     stale: Vec<(u64, Plan)>,
     /// If a client reads the result, this has the status of each table and view that the query reads.
@@ -49,26 +57,30 @@ fn stored_id(plan: &Plan) -> Option<u64> {
 impl<'a> Launcher<'a> {
     /// Returns a launcher whose queries see only committed rows.
     pub fn new(context: &'a StatementContext) -> Launcher<'a> {
-        let uncommitted = Uncommitted::new();
-        Launcher { context, uncommitted, stale: vec![], client: None, has_sinks: false, held: vec![], lines: None }
+        let (uncommitted, stale, held) = Default::default();
+        Launcher { context, within: None, uncommitted, stale, client: None, has_sinks: false, held, lines: None }
     }
 
-    /// Returns a launcher whose queries see the uncommitted writes of `transaction`, if one is open.
-    pub fn in_transaction(
-        context: &'a StatementContext,
-        transaction: &Mutex<Option<Transaction>>,
-        catalog: &Mutex<Catalog>,
-    ) -> Launcher<'a> {
-        let uncommitted = transaction.lock().as_ref().map(Transaction::uncommitted).unwrap_or_default();
-        let entries = if uncommitted.is_empty() { vec![] } else { catalog.lock().entries() };
+    /// Returns a launcher whose queries see what a transaction does.
+    pub fn within(context: &'a StatementContext, within: Within<'a>) -> Launcher<'a> {
+        let Within { transaction, catalog, .. } = within;
+        let uncommitted = transaction.uncommitted();
+        let entries = if uncommitted.is_empty() { vec![] } else { catalog.with(transaction.overlay()).entries() };
         let stale = |entry: &Arc<Entry>| {
             let Body::MaterializedView(MaintainedView { arrangement, .. }, query) = &entry.body else { return None };
-            let is_stale = !query.0.is_unbounded()
-                && !uncommitted.contains_key(&arrangement.id)
-                && uncommitted.keys().any(|table| arrangement.reads(*table));
+            let is_stale = !uncommitted.contains_key(&arrangement.id)
+                && uncommitted.keys().any(|table| arrangement.reads(*table))
+                && !query.0.is_unbounded();
             is_stale.then(|| (arrangement.id, query.0.clone()))
         };
-        Launcher { stale: entries.iter().filter_map(stale).collect(), uncommitted, ..Launcher::new(context) }
+        let stale = entries.iter().filter_map(stale).collect();
+        Launcher { within: Some(within), stale, uncommitted, ..Launcher::new(context) }
+    }
+
+    /// Returns a launcher for another query that sees the same rows.
+    pub fn another(&self) -> Launcher<'a> {
+        let (uncommitted, stale) = (self.uncommitted.clone(), self.stale.clone());
+        Launcher { within: self.within, uncommitted, stale, ..Launcher::new(self.context) }
     }
 
     /// Marks the query as one whose result a client reads. `used` are the entries that it names.
@@ -137,9 +149,9 @@ impl<'a> Launcher<'a> {
     /// snapshots.
     pub fn bind(&mut self, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
         let kept = self.held.len();
+        plans.iter_mut().try_for_each(|plan| self.lock_rows(plan))?;
         plans.iter_mut().try_for_each(|plan| self.delegate(plan, &[]))?;
-        let snapshot = self.context.runtime.views.snapshot();
-        plans.iter_mut().try_for_each(|plan| self.read(plan, &snapshot))?;
+        self.read_snapshots(&mut plans)?;
         // A stream looks rows up while it runs, even if a LIMIT ends the query.
         if !plans.iter().any(|plan| plan.any(&Plan::is_unbounded)) {
             self.held.truncate(kept);
@@ -182,62 +194,6 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    fn read_uncommitted(&self, plan: &mut Plan) -> Result<()> {
-        self.recompute_stale(plan);
-        match stored_id(plan) {
-            Some(id) if self.uncommitted.contains_key(&id) => self.read(plan, &self.context.runtime.views.snapshot()),
-            _ => plan.inputs.iter_mut().try_for_each(|input| self.read_uncommitted(input)),
-        }
-    }
-
-    /// Returns the arrangements in which a stored table can be read. If the table has uncommitted writes, only its
-    /// primary arrangement is returned, since its indexes lack them.
-    pub fn indexes(&self, id: u64, snapshot: &Snapshot) -> Vec<(u64, Arc<tailrace_views::Layout>)> {
-        let mut indexes = snapshot.indexes(id);
-        indexes.truncate(if self.uncommitted.contains_key(&id) { 1 } else { usize::MAX });
-        indexes
-    }
-
-    pub fn rows_of(&self, id: u64, snapshot: &Snapshot) -> Result<ArrangementSnapshot> {
-        let found = snapshot.arrangement(id)?;
-        Ok(self.uncommitted.get(&id).into_iter().fold(found, ArrangementSnapshot::with))
-    }
-
-    /// Replaces each scan of a stored table with a scan of its snapshot, or with seeks if a filter fixes the key of an
-    /// index.
-    fn read(&self, plan: &mut Plan, snapshot: &Snapshot) -> Result<()> {
-        if self.lookup_snapshot(plan, snapshot)? {
-            return self.read(plan, snapshot);
-        }
-        let mut conditions =
-            if let Node::Filter(condition) = &plan.node { condition.clone().conjuncts() } else { vec![] };
-        let scan = if conditions.is_empty() { &*plan } else { &plan.inputs[0] };
-        let (Node::Scan(table, _), Some(id)) = (&scan.node, stored_id(scan)) else {
-            return plan.inputs.iter_mut().try_for_each(|input| self.read(input, snapshot));
-        };
-        let indexes = self.indexes(id, snapshot).into_iter().rev();
-        let sought = indexes
-            .filter_map(|(index, layout)| Some((index, chosen_keys(&conditions, layout.key())?)))
-            .max_by_key(|(_, (_, used))| used.len());
-        let (index, keys, count) = match sought {
-            Some((index, (keys, used))) => {
-                conditions = (0..).zip(conditions).filter(|(at, _)| !used.contains(at)).map(|(_, rest)| rest).collect();
-                (index, Some(Arc::from(&keys[..])), keys.len() as u64)
-            }
-            None => (id, None, snapshot.rows(id).unwrap_or(0)),
-        };
-        let name = if keys.is_some() { format!("{} by index", table.name) } else { table.name.clone() };
-        let source = Arc::new(stored::SnapshotSource {
-            name: table.name.clone(),
-            snapshot: self.rows_of(index, snapshot)?,
-            keys,
-            count,
-        });
-        let rows = Plan { node: Node::Scan(Table { name, source, ..(**table).clone() }.into(), None), ..scan.clone() };
-        *plan = Plan { columns: plan.columns.clone(), ..rows.filter(Expr::connect(Op::And, conditions))? };
-        Ok(())
-    }
-
     /// Computes a plan that only filters and projects a few rows, without a job. Returns `None` for any other plan, and
     /// if a row fails, since a job reports that better.
     fn small_contents(&self, plan: &Plan) -> Option<arrow::array::RecordBatch> {
@@ -246,12 +202,20 @@ impl<'a> Launcher<'a> {
             scan = &scan.inputs[0];
         }
         let Node::Scan(table, _) = &scan.node else { return None };
-        table.source.small_contents(&[])?;
-        let evaluator = Evaluator::new(plan, &self.context.settings).ok()?;
-        let (columns, rows) = table.source.small_contents(&Vec::from_iter(evaluator.needs()))?;
-        let results = evaluator.run(columns, rows).ok().filter(|results| results.failures.is_empty())?;
-        self.context.guard.query.report.rows_read.fetch_add(rows as u64, std::sync::atomic::Ordering::Relaxed);
-        types::named_batch(plan.fields(), results.columns, results.origins.len()).ok()
+        let (columns, rows_read, rows) = if std::ptr::eq(scan, plan) {
+            let (columns, rows) = table.source.small_contents(&Vec::from_iter(0..plan.columns.len()))?;
+            let typed =
+                columns.iter().zip(&plan.columns).map(|(values, column)| types::recast(values, &column.ty).ok());
+            (typed.collect::<Option<_>>()?, rows, rows)
+        } else {
+            table.source.small_contents(&[])?;
+            let evaluator = Evaluator::new(plan, &self.context.settings).ok()?;
+            let (columns, rows) = table.source.small_contents(&Vec::from_iter(evaluator.needs()))?;
+            let results = evaluator.run(columns, rows).ok().filter(|results| results.failures.is_empty())?;
+            (results.columns, rows, results.origins.len())
+        };
+        self.context.guard.query.report.rows_read.fetch_add(rows_read as u64, std::sync::atomic::Ordering::Relaxed);
+        types::named_batch(plan.fields(), columns, rows).ok()
     }
 }
 

@@ -11,7 +11,7 @@ use crate::ingest::Maintenance;
 use crate::query::changelog::{Changelog, with_op};
 use crate::query::cursor::Cursor;
 use crate::recovery::CheckpointStore;
-use crate::tables::diffs;
+use crate::recovery::diffs;
 
 const NAME: &str = "a subscription";
 
@@ -46,7 +46,7 @@ impl Launcher<'_> {
             unsaved.push(Edit::clear(collection));
         }
         let given = diffs::changes(given, &layout.order)?;
-        let subscription = context.runtime.views.committer(context.interrupt())?.subscribe(&view.arrangement, given)?;
+        let subscription = context.runtime.views.subscribe(&view.arrangement, given, context.interrupt())?;
         let caller = context.clone();
         let maintain = move |plan: &Plan| Launcher::new(&caller).maintain(NAME, plan, limits, Maintenance::default());
         Ok(Cursor::Changes(Box::new(Changelog {
