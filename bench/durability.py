@@ -11,12 +11,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import polars as pl
+import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
 from check import Failure
 from harness import ROOT, TAILRACE, Benchmark, Row, Run, command, mb, ms, tailrace_bench
+from wire import server
 from workloads import THREADS, script, split
 
 sys.path.append(str(ROOT / "tests" / "command"))
@@ -137,6 +140,37 @@ def kafka(run: Run) -> Iterator[Row]:
     )
 
 
+def shared_topic(run: Run) -> Iterator[Row]:
+    """The server's processor time for the messages that come while it has one window view of a topic, or ten."""
+    rows, setup, seconds = run.scaled(6_000_000), split(script("ysb"))[0], []
+    results = ["count(*)", "count(DISTINCT ad_type)", "max(user_id)", "sum(page_id)", "avg(page_id)"]
+    with Kafka(heap="1g", quick=False) as broker:
+        for count in (1, 10):
+            options = f"topic = '{broker.topic(PARTITIONS)}', 'properties.bootstrap.servers' = '{broker.address}'"
+            columns = f"{EVENTS}, WATERMARK FOR ts AS ts - INTERVAL '1 minute'"
+            table = f"({columns}) WITH (connector = 'kafka', format = 'json', {options});"
+            (first := run.folder / "first.sql").write_text(f"CREATE TABLE topic {table}")
+            with server(str(first)) as (address, process), psycopg.connect(address, autocommit=True) as db:
+                for n in range(count):
+                    windows = f"TUMBLE(topic, ts, INTERVAL '{n + 1} minutes') GROUP BY window_end, ad_id % 100"
+                    db.execute(f"CREATE MATERIALIZED VIEW v{n} AS SELECT {results[n % 5]} FROM {windows}")
+                began = processor_seconds(process.pid)
+                command(f"{setup} CREATE TABLE topic {table} INSERT INTO topic SELECT * FROM events", rows)
+                progress = "SELECT count(*) FILTER (WHERE rows_in = %s), max(error) FROM system.queries"
+                while (state := db.execute(progress, [rows]).fetchone()) != (count, None):
+                    if state and state[1]:
+                        raise Failure(state[1])
+                    time.sleep(0.1)
+                seconds.append(processor_seconds(process.pid) - began)
+    result = f"{seconds[1]:.2f} s against {seconds[0]:.2f} s: {seconds[1] / max(seconds[0], 0.01):.1f}x"
+    yield measure(f"processor time of ten window views of {rows:,} messages, against one", result, "under 2x")
+
+
+def processor_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def latency(way: str, panes: int, run: Run) -> Iterator[Row]:
     """ysb with a window of so many panes of ten seconds. It tumbles if it has one, and otherwise slides by a pane."""
     rows, (setup, query), state = 1_000_000, split(script("ysb")), run.folder / "state"
@@ -182,7 +216,7 @@ def latency(way: str, panes: int, run: Run) -> Iterator[Row]:
 
 
 BENCHMARKS: dict[str, Benchmark] = {f"checkpoints/{name}": partial(checkpoints, name) for name in DIGESTS}
-BENCHMARKS |= {"resume": resume, "kafka": kafka} | {
+BENCHMARKS |= {"resume": resume, "kafka/read": kafka, "kafka/shared": shared_topic} | {
     f"latency/{way}{suffix}": partial(latency, way, panes)
     for suffix, panes in [("", 1), ("-sliding", 6)]
     for way in ("memory", "pipe")

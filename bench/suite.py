@@ -24,6 +24,7 @@ import ideas
 import network
 import nexmark
 import rivals
+import serving
 import soak
 import spill
 import tpch
@@ -49,7 +50,7 @@ from workloads import THREADS, WORKLOADS, Workload, script, split
 VIEWS = tpch.BENCHMARKS | nexmark.BENCHMARKS | graphs.BENCHMARKS | arrangements.BENCHMARKS | wire.BENCHMARKS
 TABLES = VIEWS | adaptation.BENCHMARKS | spill.BENCHMARKS | durability.BENCHMARKS | frontends.BENCHMARKS
 TABLES |= cluster.BENCHMARKS | network.BENCHMARKS | ideas.BENCHMARKS | soak.BENCHMARKS | rivals.BENCHMARKS
-TABLES |= everyday.BENCHMARKS
+TABLES |= everyday.BENCHMARKS | serving.BENCHMARKS
 
 
 class Suite(Run):

@@ -29,7 +29,7 @@ def server(*arguments: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
-            line = process.stderr.readline()
+            line = next((line for line in process.stderr if line.startswith(("listening", "error"))), "")
             if not (address := re.search(r"127\.0\.0\.1:\d+", line)):
                 raise Failure(f"the server did not start: {line}")
             yield f"postgresql://bench@{address[0]}/tailrace?sslmode=disable", process

@@ -1,7 +1,7 @@
 //! An engine that the suite drives through the public API, with a line of JSON for each request and reply.
 //!
 //! `{"register": name, "path": file}` makes an Arrow file's batches a table. `{"sql": [texts]}` runs each
-//! text to its last row, and with a `"path"` writes the last result there. The reply is the seconds
+//! text to its last row and until all views have its writes, and with a `"path"` writes the last result there. The reply is the seconds
 //! that each text took, or the message of an error. With `"follow": query` and `"rows": count`, the reply is the
 //! seconds of all the texts, and until that query has given so many rows, less those that it has taken back.
 
@@ -44,6 +44,7 @@ fn answer(engine: &Engine, request: &Value) -> Result<Vec<f64>> {
         let began = Instant::now();
         let rows = engine.sql(sql)?;
         let result = (rows.schema(), rows.collect::<tailrace::Result<Vec<_>>>()?);
+        engine.wait_for_views();
         seconds.push(began.elapsed().as_secs_f64());
         last = Some(result);
     }

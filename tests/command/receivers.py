@@ -25,7 +25,7 @@ class Postgres(Closing):
     def __init__(self, *settings: str) -> None:
         found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
         assert found, "PostgreSQL is missing: run scripts/install-servers"
-        self.programs, self.settings, (self.port,) = Path(found).parent, settings, free_ports(1)
+        self.programs, self.settings, (self.port,) = Path(found).resolve().parent, settings, free_ports(1)
         self.url = f"jdbc:postgresql://{HOST}:{self.port}/postgres"
         self._temporary = tempfile.TemporaryDirectory(prefix="tailrace-postgres-")
         self.folder = Path(self._temporary.name)

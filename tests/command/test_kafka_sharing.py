@@ -27,7 +27,7 @@ def create(db, name, results):
 
 
 def expect(server, db, name, count, total):
-    server.until(lambda: db.execute(f"SELECT rows FROM {name}").fetchone()[0] >= count)
+    server.until(lambda: db.execute(f"SELECT 1 FROM {name} WHERE rows >= {count}").fetchall())
     assert db.execute(f"SELECT * FROM {name}").fetchall() == [(count, total)]
 
 

@@ -137,7 +137,8 @@ def test_only_the_query_that_grew_fails(tailrace):
 
 
 def test_a_full_table_refuses_rows_until_there_is_room(tailrace):
-    with tailrace.serve("--set", "memory_limit=4MB").connect() as db:
+    server = tailrace.serve("--set", "memory_limit=4MB")
+    with server.connect() as db:
         db.execute(tables(rows=20_000) + "CREATE TABLE t (id BIGINT, value BIGINT, word TEXT)")
         db.execute("SET memory_limit = '1GB'")
         insert = "INSERT INTO t SELECT id + {}, value, word FROM a"
@@ -147,7 +148,7 @@ def test_a_full_table_refuses_rows_until_there_is_room(tailrace):
         assert db.execute("SELECT count(*) FROM t").fetchone() == (turn * 20_000,)
         assert db.execute("DELETE FROM t WHERE value < 100").rowcount > 0
         db.execute("TRUNCATE t")
-        db.execute("SELECT * FROM system.arrangements")
+        server.until(lambda: db.execute("SELECT sum(bytes) < 100000 FROM system.arrangements").fetchone() == (True,))
         assert db.execute(insert.format(0)).rowcount == 20_000
 
 

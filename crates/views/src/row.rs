@@ -21,6 +21,8 @@ const TEXT: u8 = 0x60;
 pub(crate) const OPEN: u8 = 0x61;
 /// The one byte of NULL.
 pub const NULL: u8 = 0x70;
+/// No value starts with this byte, so some values that are followed by it come after all rows that start with them.
+pub const PAST: u8 = 0xff;
 
 const MOST_INLINE: usize = 22;
 

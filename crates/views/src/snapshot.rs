@@ -51,6 +51,14 @@ impl ArrangementSnapshot {
         }
     }
 
+    /// Scans the rows whose keys are in a range, in order.
+    pub fn range(&self, keys: &std::ops::Range<row::Row>) -> Scan {
+        match keys.end.strip_suffix(&[row::PAST]) {
+            Some(prefix) if *prefix == *keys.start => self.seek(prefix),
+            _ => Scan::between(self.shards.iter().flatten().chain(&self.pending), &keys.start, &keys.end),
+        }
+    }
+
     /// Fills `found` with the non-key columns of the rows that have `key`, and their counts.
     pub fn find<'a>(&'a self, key: &[u8], found: &mut Vec<(&'a [u8], Diff)>) {
         found.clear();

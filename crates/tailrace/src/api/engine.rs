@@ -97,6 +97,15 @@ impl Engine {
         Script::parse(&self.0, name, sql, &[])
     }
 
+    /// Waits until every view and index has the writes so far. A read of a view waits for that view by itself, so this is
+    /// needed only to know that the work is done.
+    pub fn wait_for_views(&self) {
+        let views = &self.0.database.runtime.views;
+        let ids = Vec::from_iter(views.arrangements().iter().map(|arrangement| arrangement.id));
+        // A view that has failed or been dropped has no work left.
+        ids.into_iter().for_each(|id| _ = views.catch_up(id, &self.0.interrupt()));
+    }
+
     /// Stops what is running, as Ctrl-C does: no more is read, and no open window closes.
     pub fn interrupt(&self) {
         self.0.interrupt().store(true, Relaxed);

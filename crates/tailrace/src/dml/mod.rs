@@ -2,6 +2,7 @@
 
 mod buffer;
 pub mod insert;
+pub mod point_insert;
 pub mod target;
 pub mod update;
 pub mod upload;

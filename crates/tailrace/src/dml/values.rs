@@ -1,13 +1,12 @@
 //! Computes the values that a statement writes: those of `VALUES`, and defaults.
 
-use arrow::array::ArrayRef;
 use tailrace_common::{Error, Result, types};
-use tailrace_exec::Evaluator;
 use tailrace_expr::{Expr, ScalarValue};
 use tailrace_plan::node::Plan;
 use tailrace_sql::{Query, ValuesItem};
 
 use crate::catalog::Columns;
+use crate::query::constants::evaluate;
 use crate::runtime::context::StatementContext;
 
 /// Converts a value to the type and the length of the column that it is written to.
@@ -81,14 +80,6 @@ pub fn values(
         )
     };
     Ok(Plan::constant(types::batch((0..width).map(column).collect::<Result<_>>()?, count)?))
-}
-
-/// Computes expressions that read no column, `rows` times each.
-pub fn evaluate(exprs: Vec<Expr>, rows: usize, context: &StatementContext) -> Result<Vec<ArrayRef>> {
-    let row =
-        Plan::constant(types::batch(vec![], 1)?).project(exprs.into_iter().map(|expr| (String::new(), expr)).collect());
-    let mut results = Evaluator::new(&row, &context.settings)?.run(vec![], rows)?;
-    results.failures.pop().map_or(Ok(results.columns), |(_, error)| Err(error))
 }
 
 pub fn column_count_error(table: &str, wanted: usize, given: usize) -> Error {

@@ -179,7 +179,11 @@ impl QueryCache {
         let placeholders = generic.parameters.placeholders();
         let are_stored = !matches!(statement, Statement::Select(_));
         let plan = plan.filter(|_| !has_warned.load(Relaxed) && !resolver.is_for_one_run());
-        let point = plan.and_then(|plan| PointQuery::new(&plan, &placeholders, are_stored, context)).map(Arc::new);
+        let compile = |plan: Plan| match statement {
+            Statement::Insert(_) => PointQuery::of_values(&plan, &placeholders, context),
+            _ => PointQuery::new(&plan, &placeholders, are_stored, context),
+        };
+        let point = plan.and_then(compile).map(Arc::new);
         let values = values_of(&placeholders, context)?;
         let earlier = variants.iter().take(MOST_VARIANTS - 1).cloned();
         let variants = [Arc::new((placeholders, point.clone()))].into_iter().chain(earlier).collect();

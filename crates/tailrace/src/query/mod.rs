@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod changelog;
+pub mod constants;
 pub mod cursor;
 pub mod launcher;
 pub mod point;

@@ -1,5 +1,7 @@
 //! Point queries: statements that seek one key of an index, and filter and project the few rows there.
 //!
+//! The values of an `INSERT` are one too, which seeks nothing.
+//!
 //! One is planned and compiled once for all values of its parameters, and runs on the caller's thread. Whatever it
 //! cannot do, such as reporting a failure or reading many rows, it leaves to the general path.
 
@@ -20,17 +22,41 @@ use crate::runtime::context::StatementContext;
 use crate::tables::stored::MOST_ROWS_WITHOUT_JOB;
 
 pub struct PointQuery {
-    /// The ids of the table or view, and of its arrangement in which the key is sought.
-    table: u64,
-    index: u64,
-    /// The value of each leading column of the index.
-    key: Vec<KeyPart>,
+    /// Where its rows are. Without that, it has one row of no columns.
+    sought: Option<SoughtKey>,
     /// Makes the result of a stored row that is followed by the placeholders' values.
     mapper: Mapper,
     limit: usize,
     schema: SchemaRef,
     /// The position and the type of each of the result's columns.
     outputs: Vec<(usize, DataType)>,
+}
+
+struct SoughtKey {
+    /// The ids of the table or view, and of its arrangement in which the key is sought.
+    table: u64,
+    index: u64,
+    /// The value of each leading column of the index.
+    key: Vec<KeyPart>,
+}
+
+impl SoughtKey {
+    /// Returns the key's rows, unless they are many or the statement cannot read the index.
+    fn rows(&self, values: &[Row], launcher: &Launcher) -> Result<Option<Bytes>> {
+        let Some(snapshot) = launcher.rows_in(self.table, self.index)? else { return Ok(None) };
+        let part = |part: &'_ KeyPart| match part {
+            KeyPart::Constant(value) => value.clone(),
+            KeyPart::Placeholder(index) => values[*index].clone(),
+        };
+        let key = self.key.iter().map(part).reduce(|key, part| Row::joined(&key, &part)).unwrap_or(Row::new(&[]));
+        let mut found = Bytes::default();
+        if tailrace_views::row::has_null(&key) {
+            return Ok(Some(found));
+        }
+        let mut scan = snapshot.seek(&key);
+        scan.fill(&mut found, MOST_ROWS_WITHOUT_JOB);
+        Ok((!scan.has_more()).then_some(found))
+    }
 }
 
 enum KeyPart {
@@ -141,25 +167,25 @@ impl PointQuery {
         let mapper = is_point.then(|| Mapper::new(&types, None, &conditions, &outputs, &context.settings))?.ok()?;
         let (schema, limit) = (Schema::new(plan.fields()).into(), flat.limit);
         let outputs = outputs.into_iter().map(|output| output.ty).enumerate().collect();
-        Some(PointQuery { table, index: index.id, key, mapper, limit, schema, outputs })
+        Some(PointQuery { sought: Some(SoughtKey { table, index: index.id, key }), mapper, limit, schema, outputs })
+    }
+
+    /// Compiles a plan that projects one row of no columns to the values that are to be stored.
+    pub fn of_values(plan: &Plan, placeholders: &[Placeholder], context: &StatementContext) -> Option<PointQuery> {
+        let outputs = Vec::from_iter(Flattened::of(plan)?.outputs.iter().map(|value| with_placeholders_from(0, value)));
+        let types = Vec::from_iter(placeholders.iter().map(|placeholder| placeholder.ty.clone()));
+        let is_pure = !outputs.iter().any(Expr::is_volatile);
+        let mapper = is_pure.then(|| Mapper::new(&types, None, &[], &outputs, &context.settings))?.ok()?;
+        Some(PointQuery { sought: None, mapper, limit: 1, schema: Schema::empty().into(), outputs: vec![] })
     }
 
     /// Returns the results as rows, or `None` if the general path must compute them.
     pub fn run(&self, values: &[Row], launcher: &Launcher) -> Result<Option<Bytes>> {
-        let Some(snapshot) = launcher.rows_in(self.table, self.index)? else { return Ok(None) };
-        let part = |part: &'_ KeyPart| match part {
-            KeyPart::Constant(value) => value.clone(),
-            KeyPart::Placeholder(index) => values[*index].clone(),
-        };
-        let key = self.key.iter().map(part).reduce(|key, part| Row::joined(&key, &part)).unwrap_or(Row::new(&[]));
-        let mut results = Bytes::default();
-        if tailrace_views::row::has_null(&key) {
-            return Ok(Some(results));
-        }
-        let (mut scan, mut found) = (snapshot.seek(&key), Bytes::default());
-        scan.fill(&mut found, MOST_ROWS_WITHOUT_JOB);
-        if scan.has_more() {
-            return Ok(None);
+        let (mut found, mut results) = (Bytes::default(), Bytes::default());
+        match &self.sought {
+            Some(sought) if let Some(rows) = sought.rows(values, launcher)? => found = rows,
+            Some(_) => return Ok(None),
+            None => found.push(&[]),
         }
         let suffix = Vec::from_iter(values.iter().flat_map(|value| value.iter().copied()));
         let rows = Vec::from_iter(found.iter().map(|row| Row::joined(row, &suffix)));

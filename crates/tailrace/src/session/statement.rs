@@ -13,6 +13,7 @@ use super::state::SessionState;
 use super::{control, system};
 use crate::ddl::CatalogEditor;
 use crate::dml::insert::plan_outputs;
+use crate::dml::point_insert;
 use crate::dml::update::Update;
 use crate::dml::write::{start_job, write};
 use crate::query::changelog::with_op;
@@ -85,6 +86,16 @@ pub fn run(
         Statement::Subscribe(query) => {
             let plan = typed(context.planner().view(query, tables)?)?;
             Rows::start(plan, true, launcher().for_client(&tables.used)).map(Outcome::Rows)
+        }
+        Statement::Insert(inserts)
+            if let ([insert], Some(sql)) = (&inserts[..], cache_key)
+                && point_insert::may_be_point(insert, tables)
+                && let Some((point, values)) =
+                    cache.point((statement, sql), tables, |tables| point_insert::plan(insert, tables))
+                && let Some(rows) = point.run(&values, &launcher())? =>
+        {
+            let rows = point_insert::write(insert, &rows, tables, transaction)?;
+            transaction.end_statement(None, context).map(|()| Outcome::written("INSERT", rows))
         }
         Statement::Insert(_) | Statement::CopyTo(..) => {
             if let Some(durable) = context.durable.as_ref().filter(|_| session.temporary_in(statement).is_some()) {

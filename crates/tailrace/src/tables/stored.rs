@@ -1,5 +1,6 @@
 //! A stored table or a materialized view as a source. A plan names it, and a job reads a snapshot of it.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::ArrayRef;
@@ -56,14 +57,17 @@ impl Source for StoredSource {
     }
 }
 
-/// A source of a snapshot's rows, in the order of its key. With `keys`, it has only the rows whose key starts with one
-/// of them.
+/// A source of a snapshot's rows in some ranges of its key, in order.
 #[derive(Clone)]
 pub struct SnapshotSource {
     pub name: String,
     /// The rows. A statement takes one snapshot of all that it reads, once it has chosen its indexes.
     pub snapshot: Arc<OnceLock<ArrangementSnapshot>>,
-    pub keys: Option<Arc<[Row]>>,
+    pub ranges: Arc<[Range<Row>]>,
+    /// The most rows that it gives.
+    pub limit: usize,
+    /// Whether the ranges or the limit may leave rows out.
+    pub is_narrowed: bool,
     /// An estimate of the number of rows.
     pub count: u64,
 }
@@ -73,8 +77,7 @@ impl SnapshotSource {
         let snapshot = self.snapshot.get().ok_or_else(no_snapshot)?.clone();
         let positions = snapshot.layout.positions();
         let wanted = columns.iter().map(|column| positions[*column].clone()).collect();
-        let scan = self.keys.is_none().then(|| snapshot.scan());
-        Ok(SnapshotReader { rows: self.clone(), snapshot, wanted, morsel_rows, scan, next_key: 0, morsels: 0 })
+        Ok(SnapshotReader { rows: self.clone(), snapshot, wanted, morsel_rows, scan: None, next_range: 0, morsels: 0 })
     }
 }
 
@@ -84,8 +87,8 @@ impl Source for SnapshotSource {
     }
 
     fn small_contents(&self, columns: &[usize]) -> Option<(Vec<ArrayRef>, usize)> {
-        let mut reader =
-            (self.count <= MOST_ROWS_WITHOUT_JOB as u64).then(|| self.reader(columns, MOST_ROWS_WITHOUT_JOB))?.ok()?;
+        let may_be_few = self.is_narrowed || self.count <= MOST_ROWS_WITHOUT_JOB as u64;
+        let mut reader = may_be_few.then(|| self.reader(columns, MOST_ROWS_WITHOUT_JOB))?.ok()?;
         let rows = Some(reader.take()).filter(|_| reader.take().iter().len() == 0)?;
         Some((codec::decode(rows.iter(), &reader.wanted).ok()?, rows.iter().len()))
     }
@@ -101,23 +104,30 @@ struct SnapshotReader {
     wanted: Arc<[(usize, DataType)]>,
     morsel_rows: usize,
     scan: Option<Scan>,
-    next_key: usize,
+    next_range: usize,
     morsels: u64,
 }
 
 impl SnapshotReader {
-    fn take(&mut self) -> Bytes {
-        let mut rows = Bytes::default();
-        loop {
-            if let Some(scan) = &mut self.scan {
-                scan.fill(&mut rows, self.morsel_rows);
-                if scan.has_more() {
-                    return rows;
-                }
-            }
-            let Some(key) = self.rows.keys.as_ref().and_then(|keys| keys.get(self.next_key)) else { return rows };
-            (self.scan, self.next_key) = (Some(self.snapshot.seek(key)), self.next_key + 1);
+    /// Returns the scan of the next range that has rows.
+    fn scan(&mut self) -> Option<&mut Scan> {
+        while !self.scan.as_mut().is_some_and(Scan::has_more) {
+            self.scan = Some(self.snapshot.range(self.rows.ranges.get(self.next_range)?));
+            self.next_range += 1;
         }
+        self.scan.as_mut()
+    }
+
+    fn take(&mut self) -> Bytes {
+        let (mut rows, most_rows) = (Bytes::default(), self.morsel_rows.min(self.rows.limit));
+        while let Some(scan) = self.scan() {
+            scan.fill(&mut rows, most_rows);
+            if scan.has_more() {
+                break;
+            }
+        }
+        self.rows.limit -= rows.iter().len();
+        rows
     }
 }
 
@@ -127,9 +137,10 @@ impl Partition for SnapshotReader {
     }
 
     fn next(&mut self) -> Result<Next> {
-        // A whole table is cut into ranges of keys, and the worker that takes one merges its batches.
-        let mut part =
-            self.scan.as_mut().filter(|_| self.rows.keys.is_none()).and_then(|scan| scan.split_off(self.morsel_rows));
+        // A long range is cut into parts, and the worker that takes one merges its batches.
+        let is_divisible = self.rows.ranges.len() == 1 && self.rows.limit > usize::MAX / 2;
+        let morsel_rows = self.morsel_rows;
+        let mut part = self.scan().filter(|_| is_divisible).and_then(|scan| scan.split_off(morsel_rows));
         let mut all = if part.is_some() { Bytes::default() } else { self.take() };
         if part.is_none() && all.iter().len() == 0 {
             return Ok(Next::End);

@@ -76,11 +76,11 @@ impl HostedTrace {
         Some(Report { id: self.dataflow.id, epoch, shard, added, fresh, remote, errors: vec![], failure: None })
     }
 
-    /// Lets the batches that no report still needs apart be merged.
+    /// Lets the batches that have been reported be merged. A merge that began sooner would keep the rows that cancel.
     pub fn allow_merges(&mut self) {
         let mut frontier = Antichain::new();
         self.trace.read_upper(&mut frontier);
-        frontier.extend(self.requests.front().map(|(epoch, _)| epoch + 1));
+        frontier.extend(self.requests.front().map(|(epoch, _)| *epoch));
         self.trace.set_physical_compaction(frontier.borrow());
     }
 

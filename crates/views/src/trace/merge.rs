@@ -5,7 +5,8 @@ use std::cmp::Ordering;
 use differential_dataflow::trace::implementations::BatchContainer;
 
 use super::{Batch, BatchAccess};
-use crate::{Diff, row};
+use crate::Diff;
+use crate::row::{self, Row};
 
 /// Returns the first index of a range for which `holds` is true, given that it is true for all later ones.
 fn first_where(mut range: std::ops::Range<usize>, holds: impl Fn(usize) -> bool) -> usize {
@@ -79,12 +80,15 @@ pub(crate) struct MergeCursor(Vec<BatchCursor>);
 impl MergeCursor {
     /// Starts at the first row whose key begins with `prefix`, and ends after the last.
     pub fn new<'a>(batches: impl IntoIterator<Item = &'a Batch>, prefix: &[u8]) -> MergeCursor {
-        // No value starts with this byte.
-        let past = [prefix, &[u8::MAX]].concat();
+        MergeCursor::between(batches, prefix, &Row::joined(prefix, &[row::PAST]))
+    }
+
+    /// Reads the rows whose keys are from `first` up to `past`.
+    pub fn between<'a>(batches: impl IntoIterator<Item = &'a Batch>, first: &[u8], past: &[u8]) -> MergeCursor {
         let cursor = |batch: &Batch| {
-            let key = batch.keys().seek(0, prefix);
-            batch.keys().try_at(key).filter(|found| found.starts_with(prefix))?;
-            let end = batch.values_of(batch.keys().seek(key + 1, &past) - 1).end;
+            let key = batch.keys().seek(0, first);
+            batch.keys().try_at(key).filter(|found| *found < past)?;
+            let end = batch.values_of(batch.keys().seek(key + 1, past) - 1).end;
             Some(BatchCursor::new(batch.clone(), key, batch.values_of(key).start, end))
         };
         MergeCursor::of(batches.into_iter().filter_map(cursor).collect())

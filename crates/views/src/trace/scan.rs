@@ -25,6 +25,10 @@ impl Scan {
         Scan { merge: MergeCursor::new(batches, prefix), sign, row: vec![], copies: 0 }
     }
 
+    pub(crate) fn between<'a>(batches: impl Iterator<Item = &'a Batch>, first: &[u8], past: &[u8]) -> Scan {
+        Scan { merge: MergeCursor::between(batches, first, past), sign: 1, row: vec![], copies: 0 }
+    }
+
     /// Returns true if a row is left.
     pub fn has_more(&mut self) -> bool {
         while self.copies <= 0 {

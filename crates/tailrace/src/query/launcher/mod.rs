@@ -5,6 +5,7 @@ mod lock;
 mod lookup;
 mod maintain;
 mod read;
+mod seek;
 mod subscribe;
 
 use std::sync::Arc;

@@ -7,8 +7,9 @@ use tailrace_expr::{Expr, Op};
 use tailrace_plan::node::{Node, Plan};
 use tailrace_plan::source::Table;
 use tailrace_plan::view::{self, Relation};
-use tailrace_views::{Arrangement, ArrangementSnapshot, Snapshot, chosen_keys};
+use tailrace_views::{Arrangement, ArrangementSnapshot, Snapshot};
 
+use super::seek::{FirstRows, Seek};
 use super::{Launcher, stored_id};
 use crate::tables::stored::SnapshotSource;
 
@@ -32,7 +33,7 @@ impl Launcher<'_> {
     /// Replaces each scan of a stored table or a view with a scan of its rows, and waits for the views among them.
     pub(super) fn read_snapshots(&self, plans: &mut [Plan]) -> Result<()> {
         let mut reads = Reads::default();
-        plans.iter_mut().try_for_each(|plan| self.read(plan, &mut reads))?;
+        plans.iter_mut().try_for_each(|plan| self.read(plan, None, &mut reads).map(drop))?;
         if reads.0.is_empty() || self.lines.is_some() {
             return Ok(());
         }
@@ -95,35 +96,45 @@ impl Launcher<'_> {
         }
     }
 
-    /// Replaces each scan of a stored table with a scan of its snapshot, or with seeks if a filter fixes the key of an
-    /// index.
-    fn read(&self, plan: &mut Plan, reads: &mut Reads) -> Result<()> {
+    /// Replaces each scan of a stored table with a scan of its snapshot, or of the ranges of an index that a filter
+    /// allows. Returns true if the plan now gives just the `first` rows, in their order.
+    fn read(&self, plan: &mut Plan, first: Option<FirstRows>, reads: &mut Reads) -> Result<bool> {
         if self.lookup_snapshot(plan, reads)? {
-            return self.read(plan, reads);
+            return self.read(plan, None, reads);
         }
-        let mut conditions =
-            if let Node::Filter(condition) = &plan.node { condition.clone().conjuncts() } else { vec![] };
-        let scan = if conditions.is_empty() { &*plan } else { &plan.inputs[0] };
+        let (conditions, scan) = match &plan.node {
+            Node::Filter(condition) => (condition.clone().conjuncts(), &plan.inputs[0]),
+            Node::Project(outputs) => {
+                let first = first.and_then(|first| first.before(outputs));
+                return self.read(&mut plan.inputs[0], first, reads);
+            }
+            Node::Sort(sort) => {
+                let (first, skips) = (FirstRows::of(sort), sort.offset > 0);
+                if self.read(&mut plan.inputs[0], first, reads)? && !skips {
+                    *plan = Plan { columns: plan.columns.clone(), ..plan.inputs.remove(0) };
+                }
+                return Ok(false);
+            }
+            _ => (vec![], &*plan),
+        };
         let (Node::Scan(table, _), Some(id)) = (&scan.node, stored_id(scan)) else {
-            return plan.inputs.iter_mut().try_for_each(|input| self.read(input, reads));
+            return plan
+                .inputs
+                .iter_mut()
+                .try_for_each(|input| self.read(input, None, reads).map(drop))
+                .map(|()| false);
         };
         let indexes = self.indexes(id)?;
-        let sought = indexes
-            .iter()
-            .rev()
-            .filter_map(|index| Some((index, chosen_keys(&conditions, index.layout.key())?)))
-            .max_by_key(|(_, (_, used))| used.len());
-        let (index, keys, count) = match sought {
-            Some((index, (keys, used))) => {
-                conditions = (0..).zip(conditions).filter(|(at, _)| !used.contains(at)).map(|(_, rest)| rest).collect();
-                (index, Some(Arc::from(&keys[..])), keys.len() as u64)
-            }
-            None => (&indexes[0], None, self.context.runtime.views.rows(id).unwrap_or(0)),
-        };
-        let name = if keys.is_some() { format!("{} by index", table.name) } else { table.name.clone() };
-        let source = Arc::new(SnapshotSource { name: table.name.clone(), snapshot: reads.of(index), keys, count });
+        let Seek { index, ranges, fixed, bounds, rest, gives_first } =
+            Seek::best(&indexes, conditions, first.as_ref(), self.context);
+        let limit = first.filter(|_| gives_first).map_or(usize::MAX, |first| first.rows);
+        let count = if fixed > 0 { ranges.len() as u64 } else { self.context.runtime.views.rows(id).unwrap_or(0) };
+        let is_narrowed = fixed + bounds > 0 || gives_first;
+        let name = if is_narrowed { format!("{} by index", table.name) } else { table.name.clone() };
+        let (snapshot, ranges) = (reads.of(index), ranges.into());
+        let source = Arc::new(SnapshotSource { name: table.name.clone(), snapshot, ranges, limit, is_narrowed, count });
         let rows = Plan { node: Node::Scan(Table { name, source, ..(**table).clone() }.into(), None), ..scan.clone() };
-        *plan = Plan { columns: plan.columns.clone(), ..rows.filter(Expr::connect(Op::And, conditions))? };
-        Ok(())
+        *plan = Plan { columns: plan.columns.clone(), ..rows.filter(Expr::connect(Op::And, rest))? };
+        Ok(gives_first)
     }
 }
