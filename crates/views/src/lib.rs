@@ -20,12 +20,9 @@ mod registry;
 mod render;
 pub mod row;
 mod snapshot;
-mod subscription;
 mod timeline;
 mod trace;
-mod version;
 mod views;
-mod watch;
 
 pub use arrangement::{Arrangement, Layout};
 pub use differential_dataflow::consolidation::consolidate;
@@ -34,10 +31,10 @@ pub use mapper::{Mapper, RangeFilter, RangeLookup};
 pub use planner::{Blueprint, chosen_keys};
 pub use protocol::{Command, Relay};
 pub use snapshot::{ArrangementSnapshot, SnapshotSearch};
-pub use subscription::Subscription;
 pub use timeline::Commit;
+pub use timeline::subscription::Subscription;
+pub use timeline::version::Snapshot;
 pub use trace::{Bytes, ChangeSet, KeySet, Scan, Sorter};
-pub use version::Snapshot;
 pub use views::Views;
 
 /// The number of copies of a row that are inserted or, if negative, deleted.

@@ -17,11 +17,11 @@ use crate::dataflow::Dataflow;
 use crate::protocol::{Action, Command, Epoch, Reply, Shares};
 use crate::registry::Registry;
 use crate::snapshot::ArrangementSnapshot;
-use crate::subscription::Subscription;
+use crate::timeline::subscription::Subscription;
+use crate::timeline::version::{POLL_INTERVAL, Recent, Snapshot, dropped};
+use crate::timeline::watch::Watch;
 use crate::timeline::{Commit, Timeline};
 use crate::trace::Batch;
-use crate::version::{POLL_INTERVAL, Recent, Snapshot, dropped};
-use crate::watch::Watch;
 
 /// The view layer of an engine.
 pub struct Views {

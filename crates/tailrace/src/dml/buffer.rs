@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use tailrace_common::{Error, Result};
@@ -118,23 +120,39 @@ fn upsert(
     context: &StatementContext,
 ) -> Result<u64> {
     let (table, declared) = entry.table()?;
-    let keys = rows.iter().map(|(row, _)| (Row::new(row::split(row, table.layout.keys).0), 1)).collect();
-    let keys = ChangeSet::new(keys, table.layout.keys);
+    let interrupt = transaction.interrupt(context);
+    let key = |(row, _): &(Row, _)| (Row::new(row::split(row, table.layout.keys).0), 1);
+    let keys = sorted(rows.iter().map(key), table, interrupt)?;
     let seen = transaction.seen_rows(table, context)?;
     transaction.lock_keys(table, keys.keys(), context)?;
     let latest = transaction.latest_rows(table, context)?;
     if let Some(seen) = &seen {
         let (mut before, mut now) = (vec![], vec![]);
         keys.try_for_each_key(|key, _| {
+            refuse_if_set(interrupt)?;
             seen.find(key, &mut before);
             latest.find(key, &mut now);
             if before == now { Ok(()) } else { Err(concurrent_update(&table.name)) }
         })?;
     }
     let given = rows.len();
-    let changes = resolve(rows, &latest, on_conflict, |row| check_row(table, declared, row))?;
+    let changes = resolve(rows, &latest, on_conflict, interrupt, |row| check_row(table, declared, row))?;
     let left_out = given - changes.iter().filter(|(_, diff)| *diff > 0).count();
-    transaction.write(entry, ChangeSet::new(changes, table.layout.keys), true, context).map(|()| left_out as u64)
+    transaction.write(entry, sorted(changes, table, interrupt)?, true, context).map(|()| left_out as u64)
+}
+
+fn sorted(
+    changes: impl IntoIterator<Item = (Row, i64)>,
+    table: &Arrangement,
+    interrupt: &AtomicBool,
+) -> Result<ChangeSet> {
+    let mut sorter = Sorter::new(table.layout.keys);
+    changes.into_iter().try_for_each(|(row, diff)| refuse_if_set(interrupt).map(|()| sorter.push(row, diff)))?;
+    sorter.finish(interrupt)
+}
+
+fn refuse_if_set(interrupt: &AtomicBool) -> Result<()> {
+    if interrupt.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
 }
 
 fn refuse_null(table: &str, declared: &Columns, column: usize, has_null: bool) -> Result<()> {
@@ -158,15 +176,18 @@ fn resolve(
     rows: Changes,
     table: &ArrangementSnapshot,
     on_conflict: &OnConflict,
+    interrupt: &AtomicBool,
     check: impl Fn(&[u8]) -> Result<()>,
 ) -> Result<Changes> {
+    const ROWS_AT_ONCE: usize = 8192;
     // For each distinct key, this has its current row, and how many new rows have that key.
     let mut keys: Vec<(Option<Row>, usize)> = vec![];
     // A round has at most one row of a key, so its updates can be computed together.
     let mut rounds: Vec<Vec<(usize, Row)>> = vec![];
-    let mut numbers = HashMap::<Row, usize>::new();
+    let mut numbers = HashMap::<Row, usize>::with_capacity(rows.len());
     let mut found = vec![];
     for (row, _) in rows {
+        refuse_if_set(interrupt)?;
         let key = row::split(&row, table.layout.keys).0;
         let number = *numbers.entry(Row::new(key)).or_insert_with(|| {
             table.find(key, &mut found);
@@ -182,18 +203,19 @@ fn resolve(
     }
 
     let mut changes: Changes = vec![];
-    for round in rounds {
+    for round in rounds.iter().flat_map(|round| round.chunks(ROWS_AT_ONCE)) {
+        refuse_if_set(interrupt)?;
         // Each conflict has the number of its key, the current row, and the current row followed by the new one.
         let mut conflicts: Vec<(usize, Row, Row)> = vec![];
-        for (number, row) in round {
+        for &(number, ref row) in round {
             let current = &mut keys[number].0;
             match (&*current, on_conflict) {
                 (None, _) => {
-                    let stored = Row::new(row::split(&row, table.layout.order.len()).0);
+                    let stored = Row::new(row::split(row, table.layout.order.len()).0);
                     changes.push((current.insert(stored).clone(), 1));
                 }
                 (Some(_), OnConflict::Nothing) => {}
-                (Some(old), _) => conflicts.push((number, old.clone(), Row::joined(old, &row))),
+                (Some(old), _) => conflicts.push((number, old.clone(), Row::joined(old, row))),
             }
         }
         let (OnConflict::Update(mapper), false) = (on_conflict, conflicts.is_empty()) else { continue };

@@ -10,9 +10,9 @@ use tailrace_common::Error;
 use crate::Changes;
 use crate::protocol::Shares;
 use crate::row::Row;
+use crate::timeline::version::Recent;
+use crate::timeline::watch::Watch;
 use crate::trace::ChangeSet;
-use crate::version::Recent;
-use crate::watch::Watch;
 
 /// Changes go to the workers once there are this many, if nobody has asked for them before.
 const EPOCH_ROWS: usize = 1024;

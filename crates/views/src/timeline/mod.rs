@@ -8,6 +8,9 @@
 
 mod input;
 mod progress;
+pub mod subscription;
+pub mod version;
+pub mod watch;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
@@ -23,10 +26,10 @@ use crate::Changes;
 use crate::arrangement::Arrangement;
 use crate::protocol::{Action, Epoch, Report};
 use crate::row::Row;
-use crate::subscription::Queue;
+use crate::timeline::subscription::Queue;
+use crate::timeline::version::{Contents, Recent, Version};
+use crate::timeline::watch::Watch;
 use crate::trace::ChangeSet;
-use crate::version::{Contents, Recent, Version};
-use crate::watch::Watch;
 
 /// Changes that become visible together.
 #[derive(Default)]

@@ -10,8 +10,8 @@ use tailrace_exec::memory::{Meter, Size};
 use super::input::Backlog;
 use crate::arrangement::{Arrangement, Layout};
 use crate::protocol::Report;
-use crate::subscription::Queue;
-use crate::version::{Contents, Version, dropped};
+use crate::timeline::subscription::Queue;
+use crate::timeline::version::{Contents, Version, dropped};
 
 pub struct Progress {
     layout: Arc<Layout>,

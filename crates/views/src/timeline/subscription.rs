@@ -9,8 +9,8 @@ use tailrace_common::{Error, Result};
 
 use crate::arrangement::Arrangement;
 use crate::snapshot::ArrangementSnapshot;
+use crate::timeline::watch::Watch;
 use crate::trace::{Batch, Bytes, ChangeSet, Scan};
-use crate::watch::Watch;
 use crate::{Changes, Diff};
 
 /// A subscriber is cut off when this much is queued for it, not counting the largest commit.
