@@ -170,6 +170,7 @@ NUMBERS = (
 WORDS = " ".join(f"WHEN i % 1000 = {k} THEN 'text ' || (i + {k})" for k in range(1000))
 
 
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it reads /proc")
 @pytest.mark.parametrize(
     ("rows", "query", "expected"),
     [
@@ -180,10 +181,11 @@ WORDS = " ".join(f"WHEN i % 1000 = {k} THEN 'text ' || (i + {k})" for k in range
     ids=["unnest", "repeat", "case"],
 )
 def test_rows_that_grow_are_worked_on_in_pieces(tailrace, rows, query, expected):
-    run = tailrace.start(NUMBERS.format(rows) + query, *LOW)
-    lines = run.stdout.read().decode().splitlines()
-    peak_kilobytes = os.wait4(run.pid, 0)[2].ru_maxrss
-    assert lines[1:] == [str(sum(map(expected, range(rows))))]
+    server = tailrace.serve("--set", "memory_limit=8MB")
+    with server.connect() as db:
+        db.execute(NUMBERS.format(rows))
+        assert db.execute(query).fetchall() == [(sum(map(expected, range(rows))),)]
+    peak_kilobytes = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1])
     assert peak_kilobytes < 400_000
 
 
