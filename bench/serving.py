@@ -20,6 +20,7 @@ from receivers import Postgres  # noqa: E402
 
 JOBS = tomllib.loads((ROOT / "bench" / "workloads" / "serving.toml").read_text())
 ORDERS_PER_CUSTOMER = 20
+UPDATE = "UPDATE big SET total = total + 1"
 SCAN = "SELECT total, count(*), max(customer) FROM orders GROUP BY total"
 
 
@@ -98,28 +99,41 @@ def write_and_read(db: Connection, view: str) -> float:
     return time.perf_counter() - began
 
 
-def independence(run: Run) -> Iterator[Row]:
-    rows, target = run.scaled(5_000_000), "99th percentile under 20 ms"
+SMALL = "CREATE TABLE small (id BIGINT); CREATE MATERIALIZED VIEW size AS SELECT count(*) AS n FROM small"
+LATENCY_TARGET = "99th percentile under 20 ms"
+
+
+def large_update(run: Run) -> Iterator[Row]:
+    rows = run.scaled(5_000_000)
     with (
         server("--state", str(run.folder / "state")) as (address, _),
         psycopg.connect(address, autocommit=True) as db,
         psycopg.connect(address, autocommit=True) as other,
         ThreadPoolExecutor(1) as thread,
     ):
-        db.execute(f"""CREATE TABLE small (id BIGINT); CREATE MATERIALIZED VIEW size AS SELECT count(*) AS n FROM small;
-            CREATE TABLE big (id BIGINT PRIMARY KEY, total BIGINT);
+        db.execute(f"""{SMALL}; CREATE TABLE big (id BIGINT PRIMARY KEY, total BIGINT);
             INSERT INTO big SELECT n, n FROM UNNEST(range(0, {rows})) AS ids (n);
             CREATE MATERIALIZED VIEW totals AS SELECT id % 1000 AS k, sum(total) FROM big GROUP BY 1""")
-        update = thread.submit(other.execute, "UPDATE big SET total = total + 1; SELECT * FROM totals")
+        update = thread.submit(lambda: [other.execute(sql) for sql in (UPDATE, "SELECT * FROM totals")])
         seconds: list[float] = []
         while not update.done() or len(seconds) < 2 * WARM_UP:
             seconds.append(write_and_read(db, "size"))
         update.result()
-        yield measure(f"a write and a read of its view, beside an `UPDATE` of {rows:,} rows", latency(seconds), target)
-        db.execute("""CREATE MATERIALIZED VIEW pairs AS SELECT count(*) FROM small a JOIN small b ON a.id < b.id""")
+    yield measure(
+        f"a write and a read of its view, beside an `UPDATE` of {rows:,} rows", latency(seconds), LATENCY_TARGET
+    )
+
+
+def slow_view(run: Run) -> Iterator[Row]:
+    with server("--state", str(run.folder / "state")) as (address, _), psycopg.connect(address, autocommit=True) as db:
+        db.execute(
+            f"{SMALL}; CREATE MATERIALIZED VIEW pairs AS SELECT count(*) FROM small a JOIN small b ON a.id < b.id"
+        )
         db.execute("INSERT INTO small SELECT n FROM UNNEST(range(0, 300000)) AS ids (n)")
         seconds = [write_and_read(db, "size") for _ in range(WARM_UP + run.scaled(1000, WARM_UP))]
-        yield measure("the same, beside a view of that table that is many minutes behind", latency(seconds), target)
+    yield measure(
+        "a write and a read of its view, beside a view that is minutes behind", latency(seconds), LATENCY_TARGET
+    )
 
 
 def many_views(run: Run) -> Iterator[Row]:
@@ -149,6 +163,7 @@ def many_views(run: Run) -> Iterator[Row]:
 
 BENCHMARKS: dict[str, Benchmark] = {
     "serving/postgres": beside_postgres,
-    "serving/independence": independence,
+    "serving/large-update": large_update,
+    "serving/slow-view": slow_view,
     "serving/many-views": many_views,
 }

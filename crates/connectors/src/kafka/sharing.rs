@@ -1,8 +1,8 @@
 //! Lets the queries of one table fetch and decode each message once.
 //!
-//! Each query keeps a position and a fetch of its own, so none waits for another. But a query first looks for its next
+//! Each query keeps a position and a fetch of its own. But a query first looks for its next
 //! messages among the recent batches, and then for any query's fetch that is at its position. So queries that come
-//! within a few megabytes of each other go on together, and one that falls further behind fetches for itself again.
+//! within a few megabytes of each other go on together, and one that falls far behind fetches for itself again.
 //!
 //! A shared batch is decoded for the columns of all queries. Which rows are bad depends on the columns that a query
 //! reads, so each query decodes a batch with bad rows again.
@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tailrace_common::Result;
@@ -25,6 +26,8 @@ use super::offsets::PartitionId;
 /// The bytes of recent messages that a table keeps for the queries that are behind, and the least for each partition.
 const RECENT_BYTES: usize = 32 << 20;
 const MIN_PARTITION_BYTES: usize = 4 << 20;
+/// When those are full, fetching pauses for the last query until that is this far behind.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// What the queries of one table share.
 #[derive(Default)]
@@ -90,20 +93,31 @@ struct SharedPartition {
 }
 
 impl SharedPartition {
-    /// Forgets the batches that all queries have passed, and the oldest past `most_bytes`.
-    fn trim(&mut self, most_bytes: usize) {
-        let slowest = self.readers.values().filter_map(|(position, _)| *position).min().unwrap_or(i64::MAX);
+    /// Forgets the batches that all queries have passed, and the oldest past `most_bytes`. Returns false if it keeps
+    /// more than that for a moment, because a query is about to take the oldest.
+    fn trim(&mut self, most_bytes: usize) -> bool {
+        let positions = || self.readers.values().filter_map(|(position, _)| *position);
+        let slowest = positions().min().unwrap_or(i64::MAX);
         while let Some(oldest) = self.recent.first_entry()
             && (*oldest.key() < slowest || self.recent_bytes > most_bytes)
         {
+            if oldest.get().fetched.elapsed() < PATIENCE && positions().any(|position| position == *oldest.key()) {
+                return false;
+            }
             self.recent_bytes -= oldest.remove().messages.size_bytes();
         }
+        true
+    }
+
+    fn note_position(&mut self, reader: u64, position: i64) {
+        self.readers.entry(reader).and_modify(|(known, _)| *known = Some(position));
     }
 }
 
 struct SharedBatch {
     messages: MessageBatch,
     span: Range<u64>,
+    fetched: Instant,
     decoder: Arc<MessageDecoder>,
     /// The rows, unless some are bad.
     decoded: OnceLock<Option<Decoded>>,
@@ -143,11 +157,15 @@ impl Reader {
         let most_bytes = MIN_PARTITION_BYTES.max(RECENT_BYTES / reads.partitions.lock().len());
         let (shared_decoder, decoder, start) = (reads.decoder.lock().clone(), decoder.clone(), *position);
         let shared = &mut *self.shared.lock();
-        shared.readers.entry(*id).and_modify(|(position, _)| *position = Some(start));
-        shared.trim(most_bytes);
+        shared.note_position(*id, start);
+        let has_room = shared.trim(most_bytes);
         if let Some(batch) = shared.recent.get(&start).filter(|batch| batch.decoder.covers(&decoder)).cloned() {
             *position = batch.span.end as i64;
+            shared.note_position(*id, *position);
             return Ok(Next::Morsel(Box::new(move |_| batch.decode(&decoder))));
+        }
+        if !has_room {
+            return Ok(Next::Fetching);
         }
         let shared_decoder = shared_decoder.filter(|all| shared.readers.len() > 1 && all.covers(&decoder));
         let mut messages = shared_decoder.as_ref().unwrap_or(&decoder).new_batch(&self.partition_id, origin);
@@ -160,11 +178,18 @@ impl Reader {
         if *position == start {
             return Ok(if fetch.is_caught_up() { Next::Pending } else { Next::Fetching });
         }
+        shared.note_position(*id, *position);
         let span = start as u64..*position as u64;
         let Some(shared_decoder) = shared_decoder else {
             return Ok(Next::Morsel(Box::new(move |_| decoder.decode(&mut messages, span.clone()))));
         };
-        let batch = Arc::new(SharedBatch { messages, span, decoder: shared_decoder, decoded: OnceLock::new() });
+        let batch = Arc::new(SharedBatch {
+            messages,
+            span,
+            decoder: shared_decoder,
+            decoded: OnceLock::new(),
+            fetched: Instant::now(),
+        });
         shared.recent_bytes += batch.messages.size_bytes();
         shared.recent_bytes -= shared.recent.insert(start, batch.clone()).map_or(0, |old| old.messages.size_bytes());
         Ok(Next::Morsel(Box::new(move |_| batch.decode(&decoder))))
