@@ -20,6 +20,7 @@ mod cluster;
 mod ddl;
 mod dml;
 mod ingest;
+mod interrupt;
 #[cfg(test)]
 mod model;
 mod query;

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use tailrace_common::{Error, Result};
@@ -15,6 +14,7 @@ use tailrace_views::{Arrangement, ArrangementSnapshot, ChangeSet, Changes, Sorte
 
 use super::target::{OnConflict, Target, TargetKind};
 use crate::catalog::{Body, Columns, Entry};
+use crate::interrupt::refuse_if_interrupted;
 use crate::runtime::context::StatementContext;
 use crate::transaction::{Transaction, concurrent_update};
 
@@ -129,7 +129,7 @@ fn upsert(
     if let Some(seen) = &seen {
         let (mut before, mut now) = (vec![], vec![]);
         keys.try_for_each_key(|key, _| {
-            refuse_if_set(interrupt)?;
+            refuse_if_interrupted(interrupt)?;
             seen.find(key, &mut before);
             latest.find(key, &mut now);
             if before == now { Ok(()) } else { Err(concurrent_update(&table.name)) }
@@ -147,12 +147,10 @@ fn sorted(
     interrupt: &AtomicBool,
 ) -> Result<ChangeSet> {
     let mut sorter = Sorter::new(table.layout.keys);
-    changes.into_iter().try_for_each(|(row, diff)| refuse_if_set(interrupt).map(|()| sorter.push(row, diff)))?;
+    changes
+        .into_iter()
+        .try_for_each(|(row, diff)| refuse_if_interrupted(interrupt).map(|()| sorter.push(row, diff)))?;
     sorter.finish(interrupt)
-}
-
-fn refuse_if_set(interrupt: &AtomicBool) -> Result<()> {
-    if interrupt.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
 }
 
 fn refuse_null(table: &str, declared: &Columns, column: usize, has_null: bool) -> Result<()> {
@@ -187,7 +185,7 @@ fn resolve(
     let mut numbers = HashMap::<Row, usize>::with_capacity(rows.len());
     let mut found = vec![];
     for (row, _) in rows {
-        refuse_if_set(interrupt)?;
+        refuse_if_interrupted(interrupt)?;
         let key = row::split(&row, table.layout.keys).0;
         let number = *numbers.entry(Row::new(key)).or_insert_with(|| {
             table.find(key, &mut found);
@@ -204,7 +202,7 @@ fn resolve(
 
     let mut changes: Changes = vec![];
     for round in rounds.iter().flat_map(|round| round.chunks(ROWS_AT_ONCE)) {
-        refuse_if_set(interrupt)?;
+        refuse_if_interrupted(interrupt)?;
         // Each conflict has the number of its key, the current row, and the current row followed by the new one.
         let mut conflicts: Vec<(usize, Row, Row)> = vec![];
         for &(number, ref row) in round {

@@ -3,16 +3,16 @@
 //! The first writer to come after a sync has begun leads the next group: it waits for its turn, and writes for all.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use tailrace_common::Result;
 use tailrace_common::panics::catch_panic;
-use tailrace_common::{Error, Result};
 use tailrace_storage::{Edit, Store};
 use tailrace_views::{ChangeSet, Layout};
 
 use super::diffs::DiffEncoder;
+use crate::interrupt::refuse_if_interrupted;
 
 /// Changes to a table that is in the state folder.
 pub struct LoggedChanges {
@@ -28,9 +28,8 @@ pub fn edits_of(mut all: Vec<LoggedChanges>, interrupt: &AtomicBool) -> Result<V
     for same in all.chunk_by(|a, b| Arc::ptr_eq(&a.layout, &b.layout)) {
         let columns = same[0].layout.positions();
         let mut encoder = DiffEncoder::new(&columns);
-        let mut push = |key: &[u8], value: &[u8], diff| match interrupt.load(Relaxed) {
-            true => Err(Error::interrupted()),
-            false => encoder.push(&[key, value], diff),
+        let mut push = |key: &[u8], value: &[u8], diff| {
+            refuse_if_interrupted(interrupt).and_then(|()| encoder.push(&[key, value], diff))
         };
         same.iter().try_for_each(|logged| logged.changes.try_for_each(&mut push))?;
         edits.extend(encoder.finish()?.into_iter().map(|batch| Edit::change(&same[0].collection, batch)));

@@ -1,10 +1,11 @@
 //! Checks changes against the rows that a table has.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tailrace_common::{Error, Result, text};
 use tailrace_views::{Arrangement, ArrangementSnapshot, ChangeSet, Diff, codec};
+
+use crate::interrupt::refuse_if_interrupted;
 
 /// Returns the error for a row that another transaction has changed since this one read it.
 pub fn concurrent_update(table: &str) -> Error {
@@ -34,7 +35,7 @@ pub fn has_removed(rows: &ArrangementSnapshot, changes: &ChangeSet, interrupt: &
             let count = |value: &[u8]| found.iter().find(|(known, _)| *known == value).map_or(0, |(_, count)| *count);
             has_all = changes.iter().all(|(value, diff)| count(value) + diff >= 0);
         }
-        if interrupt.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
+        refuse_if_interrupted(interrupt)
     })?;
     Ok(has_all)
 }
@@ -58,6 +59,6 @@ pub fn refuse_duplicates(
                 return Err(duplicate_key(table, key)?);
             }
         }
-        if interrupt.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
+        refuse_if_interrupted(interrupt)
     })
 }

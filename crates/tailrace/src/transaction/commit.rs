@@ -9,15 +9,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
-use tailrace_common::{Error, Result};
+use tailrace_common::Result;
 use tailrace_storage::Edit;
 use tailrace_views::Commit;
 
 use super::check::{concurrent_update, has_removed, refuse_duplicates};
 use super::work::{TableWrites, Work, refuse_dropped};
 use crate::catalog::{Body, SharedCatalog};
+use crate::interrupt::refuse_if_interrupted;
 use crate::recovery::group_commit::edits_of;
 use crate::runtime::context::StatementContext;
 use crate::runtime::locks::{Lock, LockOwner};
@@ -46,10 +46,10 @@ impl Committer<'_> {
         self.wait_for_room()?;
         let to_save = self.lock()?;
         self.check()?;
-        let readers = self.jobs(|job| job.streams.iter().any(|stream| self.work.streams.contains_key(stream)));
+        let readers = self.readers();
         for lookup in readers.iter().flat_map(|job| &job.lookups) {
             // A view that has been dropped meanwhile is no longer looked up in.
-            views.catch_up(*lookup, self.interrupt).or_else(|_| self.refuse_if_interrupted())?;
+            views.catch_up(*lookup, self.interrupt).or_else(|_| refuse_if_interrupted(self.interrupt))?;
         }
         let is_mixed = !readers.is_empty() && !self.work.tables.is_empty();
         let _gate = is_mixed.then(|| views.close_gate(self.interrupt)).transpose()?;
@@ -75,14 +75,15 @@ impl Committer<'_> {
         Ok(())
     }
 
-    fn refuse_if_interrupted(&self) -> Result<()> {
-        if self.interrupt.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
-    }
-
     /// Returns the jobs of views over pushed streams for which `holds` is true.
     fn jobs(&self, holds: impl Fn(&PushedJob) -> bool) -> Vec<Arc<PushedJob>> {
         let jobs = self.context.runtime.pushed_jobs.lock();
         jobs.iter().filter(|job| job.ingestion.strong_count() > 0 && holds(job)).cloned().collect()
+    }
+
+    /// Returns those of them that read a stream which the commit pushes to.
+    fn readers(&self) -> Vec<Arc<PushedJob>> {
+        self.jobs(|job| job.streams.iter().any(|stream| self.work.streams.contains_key(stream)))
     }
 
     /// Waits until the readers of all that is written have room for more. It holds no relation's lock meanwhile, since
@@ -90,7 +91,7 @@ impl Committer<'_> {
     fn wait_for_room(&self) -> Result<()> {
         let (views, interrupt) = (&self.context.runtime.views, self.context.interrupt());
         self.work.streams.values().try_for_each(|writes| writes.stream.wait_for_room(interrupt))?;
-        let readers = self.jobs(|job| job.streams.iter().any(|stream| self.work.streams.contains_key(stream)));
+        let readers = self.readers();
         let tables = self.work.tables.values().flat_map(|writes| writes.version.all()).map(|version| version.id);
         let mut inputs = tables.chain(readers.iter().flat_map(|job| job.feeds.iter().copied()));
         inputs.try_for_each(|input| views.wait_for_room(input, interrupt))
@@ -163,7 +164,7 @@ impl Committer<'_> {
         let rows = Vec::from_iter(changed.filter_map(|writes| writes.version.logged(&writes.changes)));
         let is_small = rows.iter().map(|logged| logged.changes.len()).sum::<usize>() <= MOST_GROUPED_ROWS;
         let state = self.context.state();
-        self.refuse_if_interrupted()?;
+        refuse_if_interrupted(self.interrupt)?;
         if is_small && streams.is_empty() && catalog.is_empty() && extra.is_empty() {
             let state = state.filter(|_| !rows.is_empty());
             return state.map_or(Ok(()), |state| state.group_commit.commit(rows, &state.store)).map(|()| vec![]);
